@@ -1,0 +1,3 @@
+from epgate.harness.cli import main
+
+main()

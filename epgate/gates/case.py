@@ -1,0 +1,48 @@
+"""What a gate is told when it lists its cases, and what it lists."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epgate.subjects.declaration import Declaration
+from epgate.subjects.protocols import Geometry
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One instance of a routing. A built-in one needs only its name and number; a file's carries its data."""
+
+    routing: str
+    number: int = 0
+    ids: list[list[int]] | None = None  # a slice of a trace, [tokens, K]
+    load: list[float] | None = None  # one layer of a load table, [E]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One step that every rank takes together, under one deadline. It travels as JSON."""
+
+    label: str
+    geometry: Geometry
+    draw: Draw
+    params: dict[str, Any] = field(default_factory=dict)
+    # Also run at another world, and require the same `trial.facts` there.
+    across_worlds: bool = False
+
+
+@dataclass(frozen=True)
+class Setting:
+    geometry: Geometry
+    world: int
+    device: str
+    declared: Declaration
+    routing: str
+    file_draws: tuple[Draw, ...] = ()
+    soak: int = 0  # further rounds asked of the gates that run sequences
+
+    def draws(self, count: int) -> tuple[Draw, ...]:
+        """`count` draws of a built-in routing, or all that were taken from a file."""
+        return self.file_draws or tuple(Draw(self.routing, number) for number in range(count))
+
+    def case(self, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any) -> Case:
+        """A case, with `sizes` changed in the geometry. The planner drops those past a declared limit."""
+        return Case(label, replace(self.geometry, **(sizes or {})), draw or self.draws(1)[0], params)

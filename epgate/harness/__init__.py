@@ -1,0 +1,1 @@
+"""Options to plan to ranks to results to report."""

@@ -1,0 +1,1 @@
+"""Receipt schema, signing, policy and the admission decision. No torch."""

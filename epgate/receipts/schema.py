@@ -1,0 +1,125 @@
+"""What a receipt says. A released field is never changed or removed: see docs/receipts.md."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Verdict = Literal["passed", "failed", "not_measured"]
+Topology = Literal["cpu-processes", "shared-gpu", "gpu-per-rank", "multi-node"]
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Merge worst first. Nothing at all is not a pass."""
+    seen = set(verdicts)
+    if "failed" in seen:
+        return "failed"
+    return "passed" if seen == {"passed"} else "not_measured"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class SourceFile(Record):
+    """A file of the subject's code."""
+
+    root: Literal["subject", "epgate", "path"] = Field(
+        description="What `path` is relative to: the folder of the subject's own file, the epgate package, "
+        "or an entry of Python's import path."
+    )
+    path: str
+    sha256: Sha256
+
+
+class Library(Record):
+    """An installed distribution that the subject imported."""
+
+    name: str
+    version: str
+    sha256: Sha256 = Field(description="Of its Python sources and binaries.")
+
+
+class Code(Record):
+    files: tuple[SourceFile, ...] = Field(description="The subject's own file comes first.")
+    libraries: tuple[Library, ...] = ()
+
+
+class Subject(Record):
+    name: str = Field(description="A built-in name, `FILE.py:Class` with no absolute path, or `module:Class`.")
+    kind: str | None = Field(description="Null where the subject could not be loaded.")
+    reduction: str = "any_order"
+    limits: dict[str, JsonValue] = Field({}, description="Only those that the subject declared.")
+    features: tuple[str, ...] = ()
+    options: dict[str, JsonValue] = {}
+    code: Code
+
+
+class Geometry(Record):
+    hidden: PositiveInt
+    experts: PositiveInt
+    top_k: PositiveInt
+    intermediate: PositiveInt
+    max_tokens: PositiveInt
+
+
+class Setting(Record):
+    """The part of a mode that all of one receipt's results share."""
+
+    device: Literal["cpu", "cuda"]
+    gpu: str | None = None
+    backend: str | None = Field(description="Null where no rank started.")
+    topology: Topology | None = Field(description="As the ranks observed it; null where none started.")
+    nodes: NonNegativeInt = 1
+    world: PositiveInt
+    model: str | None = Field(None, description="A label only; evidence is matched on the geometry.")
+    geometry: Geometry
+    wire: str = "bf16"
+
+
+class Environment(Record):
+    epgate: str
+    python: str
+    torch: str
+    platform: str
+    cuda: str | None = None
+    driver: str | None = None
+
+
+class Git(Record):
+    commit: str
+    dirty: bool
+
+
+class Result(Record):
+    """One gate under one routing."""
+
+    gate: str
+    routing: str = Field(description="A built-in name, or a routing file's base name.")
+    routing_sha256: Sha256 | None = Field(None, description="Of the routing file's bytes.")
+    direction: Literal["forward", "backward"]
+    verdict: Verdict
+    cases: NonNegativeInt
+    elements: NonNegativeInt = Field(description="Compared, over all ranks. A shape or a refusal counts as one.")
+    comparisons: tuple[str, ...] = ()
+    output_sha256: Sha256 | None = None
+    reason: str | None = Field(None, description="Why it failed or was not measured.")
+    rerun: str | None = Field(None, description="The command that reruns it.")
+    notes: tuple[str, ...] = Field((), description="Which path ran, patches applied, sizes that a gate scaled down.")
+
+
+class Receipt(Record):
+    """One subject in one setting."""
+
+    format: Literal[1] = 1
+    run: str = Field(description="Shared by the receipts of one run.")
+    created: AwareDatetime
+    complete: bool = Field(description="False where the run was interrupted.")
+    seed: int
+    suite: Sha256 = Field(description="The version of the gates and oracles: a digest of their sources.")
+    git: Git | None
+    environment: Environment
+    subject: Subject
+    setting: Setting
+    results: tuple[Result, ...]

@@ -1,0 +1,78 @@
+"""What a subject says of itself in class attributes: its kind, its arithmetic and its limits."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from epgate.subjects.protocols import Geometry
+
+Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant"]
+Reduction = Literal["any_order", "canonical_v1", "rank_partials", "rounded_products", "bf16_by_expert"]
+
+DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
+METHODS: dict[Kind, tuple[str, ...]] = {
+    "transport": ("dispatch", "combine"),
+    "combine": ("combine",),
+    "experts": ("forward",),
+    "wgrad": ("accumulate",),
+    "layer": ("forward",),
+    "redundant": ("dispatch", "combine"),
+}
+
+
+class Limits(BaseModel):
+    """The `limits` dict. Everything is tested unless it is ruled out here."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backward: bool = True
+    inactive_slots: bool = True
+    deterministic: bool = True
+    batch_invariant: bool = True
+    devices: tuple[Literal["cpu", "cuda"], ...] | None = None
+    worlds: tuple[PositiveInt, ...] | None = None
+    widths: tuple[PositiveInt, ...] | None = None
+    width_multiple: PositiveInt = 1
+    max_width: PositiveInt | None = None
+    intermediate_multiple: PositiveInt = 1
+    max_top_k: PositiveInt | None = None
+    max_local_experts: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+
+    def excludes(self, geometry: Geometry, world: int, device: str) -> str | None:
+        """The limit that this setting lies past, in words, or None."""
+        for name, value, allowed in (
+            ("devices", device, self.devices),
+            ("worlds", world, self.worlds),
+            ("widths", geometry.hidden, self.widths),
+        ):
+            if allowed is not None and value not in allowed:
+                return f"{value} is not among the declared {name} {list(allowed)}"
+        for name, size, step in (
+            ("width_multiple", geometry.hidden, self.width_multiple),
+            ("intermediate_multiple", geometry.intermediate, self.intermediate_multiple),
+        ):
+            if size % step:
+                return f"{size} is no multiple of the declared {name} {step}"
+        for name, size, most in (
+            ("max_width", geometry.hidden, self.max_width),
+            ("max_top_k", geometry.top_k, self.max_top_k),
+            ("max_local_experts", geometry.experts // world, self.max_local_experts),
+            ("max_tokens", geometry.max_tokens, self.max_tokens),
+        ):
+            if most is not None and size > most:
+                return f"{size} is above the declared {name} {most}"
+        return None
+
+
+class Declaration(BaseModel):
+    """Each field is read from the class attribute of the same name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    kind: Kind
+    reduction: Reduction = "any_order"
+    wire: Literal["bf16"] = "bf16"
+    limits: Limits = Limits()
+    # Promises beyond the protocol. Each one turns on the gates that test it.
+    features: tuple[str, ...] = ()

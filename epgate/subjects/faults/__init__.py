@@ -1,0 +1,1 @@
+"""Seeded faults, and sound subjects that differ in legal ways, for `selftest`."""

@@ -1,0 +1,62 @@
+"""What a subject is called with. A subject is a plain class and need not import any of this.
+
+T tokens on a rank, H hidden, I expert intermediate, K top-k, E experts, R ranks, N received rows.
+Activations and expert weights are BF16, routing weights FP32, ids int64, and id -1 is an inactive slot.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+REFUSALS = (ValueError, TypeError, NotImplementedError)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    hidden: int
+    experts: int
+    top_k: int
+    intermediate: int
+    max_tokens: int  # the most on one rank
+
+
+class Transport(Protocol):
+    """Built as `cls(group, geometry, device)`."""
+
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """[T,H], [T,K], [T,K] -> rows [N,H] in any order, their global experts [N] (-1 on padding), a handle."""
+
+    def combine(self, rows: Tensor, handle: Any) -> Tensor:
+        """Unweighted expert outputs [N,H], in dispatch's order -> [T,H], weights applied."""
+
+
+class Combine(Protocol):
+    """Built as `cls(geometry, device)`."""
+
+    def combine(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
+        """[N,H], [T,K] with -1, [T,K] -> [T,H]."""
+
+
+class Experts(Protocol):
+    """Built as `cls(geometry, device)`."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        """SwiGLU with [E,2I,H] (gate half first) and [E,H,I] -> [T,H]."""
+
+
+class Layer(Protocol):
+    """Dispatch, experts and combine in one call. Built as `cls(group, geometry, device)`."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        """As `Experts.forward`, with global ids and this rank's E/R experts' weights."""
+
+
+class Wgrad(Protocol):
+    """Built as `cls(geometry, device)`."""
+
+    def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
+        """[N,H], [N,I], int32 [E] end offsets; adds into FP32 `out` [E,H,I]."""
