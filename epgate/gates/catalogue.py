@@ -31,6 +31,7 @@ class Gate:
     needs: str | None = None  # the limit that, declared False, puts this gate out of reach
     feature: str | None = None  # only for subjects that declare this feature
     worlds: tuple[int, ...] | None = None  # runs a single-process kind across ranks, by default at these worlds
+    device: str | None = None  # only for this device
 
 
 _MOVERS: tuple[Kind, ...] = ("transport", "combine")
@@ -62,12 +63,12 @@ class Mode:
 
 
 def modes(
-    kind: str, limits: Mapping[str, object], features: Collection[str], files: Collection[str] = ()
+    kind: str, limits: Mapping[str, object], features: Collection[str], device: str, files: Collection[str] = ()
 ) -> list[Mode]:
     """All that a subject of this kind can be asked: the built-in routings, then the named routing files."""
     found = []
     for gate in GATES:
-        if kind not in gate.kinds or (gate.feature and gate.feature not in features):
+        if kind not in gate.kinds or gate.device not in (None, device) or gate.feature not in (None, *features):
             continue
         for routing in gate.routings or (*ROUTINGS, *files):
             needs = [
