@@ -30,6 +30,19 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Scene:
+    """All that a case's inputs depend on. The supervisor can rebuild them from it, to shrink and save them."""
+
+    case: Case
+    world: int
+    seed: int
+    declared: Declaration
+
+    def reseeded(self, step: int, case: Case | None = None) -> "Scene":
+        return replace(self, seed=(self.seed * 1000003 + step + 1) % 2**31, case=case or self.case)
+
+
+@dataclass(frozen=True)
 class Setting:
     geometry: Geometry
     world: int
@@ -42,6 +55,17 @@ class Setting:
     def draws(self, count: int) -> tuple[Draw, ...]:
         """`count` draws of a built-in routing, or all that were taken from a file."""
         return self.file_draws or tuple(Draw(self.routing, number) for number in range(count))
+
+    def width(self, wanted: int) -> int:
+        """The nearest hidden size at or above `wanted` that the subject's declared limits allow, if any."""
+        limits = self.declared.limits
+        if limits.widths:
+            return min((width for width in limits.widths if width >= wanted), default=max(limits.widths))
+        return -(-wanted // limits.width_multiple) * limits.width_multiple
+
+    def experts(self, wanted: int) -> int:
+        """The nearest expert count at or above `wanted` that the world divides."""
+        return -(-wanted // self.world) * self.world
 
     def case(self, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any) -> Case:
         """A case, with `sizes` changed in the geometry. The planner drops those past a declared limit."""

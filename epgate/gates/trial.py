@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case
+from epgate.gates.case import Case, Scene
 from epgate.gates.check import Checker, raw
 from epgate.subjects.declaration import DISTRIBUTED, Declaration
 from epgate.subjects.protocols import REFUSALS, Geometry
@@ -63,6 +63,10 @@ class Trial:
     @property
     def geometry(self) -> Geometry:
         return self.case.geometry
+
+    @property
+    def scene(self) -> Scene:
+        return Scene(self.case, self.world, self.seed, self.declared)
 
     @property
     def params(self) -> dict[str, Any]:

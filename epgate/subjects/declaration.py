@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from epgate.subjects.protocols import Geometry
 
 Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant"]
-Reduction = Literal["any_order", "canonical_v1", "rank_partials", "rounded_products", "bf16_by_expert"]
+Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
 METHODS: dict[Kind, tuple[str, ...]] = {
@@ -29,6 +29,7 @@ class Limits(BaseModel):
     inactive_slots: bool = True
     deterministic: bool = True
     batch_invariant: bool = True
+    world_invariant: bool = True
     devices: tuple[Literal["cpu", "cuda"], ...] | None = None
     worlds: tuple[PositiveInt, ...] | None = None
     widths: tuple[PositiveInt, ...] | None = None

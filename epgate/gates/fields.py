@@ -1,0 +1,93 @@
+"""Rows of values as a function of seed and position, so that a rank makes only those that it needs."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from epgate.gates.routing import Ints
+
+# (token numbers [n], slots [n]) -> BF16 [n,H]
+Field = Callable[[Ints, Ints], Tensor]
+
+STAMP = 3  # columns that spell out the token's number, so that no two rows are alike
+
+
+def _mix(keys: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    keys = (keys ^ (keys >> 16)) * np.uint32(0x7FEB352D)
+    keys = (keys ^ (keys >> 15)) * np.uint32(0x846CA68B)
+    return keys ^ (keys >> 16)
+
+
+def _hashed(seed: int, hidden: int, tokens: Ints, slots: Ints) -> NDArray[np.uint16]:
+    row = _mix((tokens * 1021 + slots + seed * 0x9E3779B1 % 2**32).astype(np.uint32))
+    column = _mix(np.arange(1, hidden + 1, dtype=np.uint32)) | 1
+    bits = row[:, None] * column
+    bits ^= bits >> 15
+    bits *= np.uint32(0x846CA68B)
+    return (bits >> 16).astype(np.uint16)
+
+
+def _bf16(bits: NDArray[np.uint16]) -> Tensor:
+    return torch.from_numpy(bits.view(np.int16)).view(torch.bfloat16)
+
+
+def noise(seed: int, hidden: int) -> Field:
+    """Either sign, over four binades. Tokens differ in scale, from all far below 1 to all far above."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        exponent = 117 + 4 * ((tokens + seed % 5) % 5)
+        return _bf16((_hashed(seed, hidden, tokens, slots) & 0x81FF) + (exponent << 7).astype(np.uint16)[:, None])
+
+    return field
+
+
+def integers(seed: int, hidden: int, most: int) -> Field:
+    """Whole numbers of either sign, from 1 to `most` in size."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        bits = _hashed(seed, hidden, tokens, slots)
+        return torch.from_numpy((1 + (bits >> 1) % most) * (1 - 2 * (bits & 1).astype(np.float32))).bfloat16()
+
+    return field
+
+
+def patterns(hidden: int) -> Field:
+    """All 65,536 bit patterns in turn, in the columns past the stamp."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        return _bf16(((tokens[:, None] * (hidden - STAMP) + np.arange(hidden)) * 40503).astype(np.uint16))
+
+    return field
+
+
+def table(rows: Tensor) -> Field:
+    """Look rows up in [P,K,H] or [P,1,H]; token t takes entry t mod P."""
+    return lambda tokens, slots: rows[
+        torch.from_numpy(tokens % max(len(rows), 1)), torch.from_numpy(slots % rows.shape[1])
+    ]
+
+
+def stamped(inner: Field) -> Field:
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        rows = inner(tokens, slots)
+        width = min(STAMP, rows.shape[1])
+        digits = (tokens[:, None] >> 9 * np.arange(width)) + tokens[:, None] * (np.arange(width) > 0) & 0x1FF
+        rows[:, :width] = _bf16((digits + (126 << 7)).astype(np.uint16))
+        return rows
+
+    return field
+
+
+def poisoned(inner: Field, every: int) -> Field:
+    """Every `every`-th token is NaN and infinities past its stamp, starting with token 0."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        rows = inner(tokens, slots)
+        poison = torch.tensor([float("nan"), float("inf"), float("-inf")], dtype=rows.dtype)
+        rows[torch.from_numpy(tokens % every == 0)] = poison[torch.arange(rows.shape[1]) % 3]
+        return rows
+
+    return field

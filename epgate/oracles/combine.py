@@ -1,0 +1,133 @@
+"""The programs that real combines run, reproduced bit for bit, and the bound for a free order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from epgate.oracles import bounds
+from epgate.oracles.fma import add_rounding_once
+
+RANKS_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What a combine sums. Nothing of an inactive slot is read but its id."""
+
+    terms: Tensor  # BF16 [T,K,H], each slot's unweighted expert output
+    weights: Tensor  # FP32 [T,K]
+    ids: Tensor  # int64 [T,K], -1 on an inactive slot
+    ranks: Tensor  # int64 [T,K], where each slot's expert lives
+
+    def products(self, weights: Tensor | None = None) -> Tensor:
+        """Exact, in FP64. An inactive slot gives -0, the one number whose addition changes nothing."""
+        exact = self.terms.double().mul_((self.weights if weights is None else weights).double()[:, :, None])
+        return exact.masked_fill_(self.ids[:, :, None] < 0, -0.0)
+
+
+Program = Callable[[Slots], Tensor]
+
+
+def _fp32(value: Tensor) -> Tensor:
+    return value.float().double()
+
+
+def _bf16(value: Tensor) -> Tensor:
+    return value.float().bfloat16().double()
+
+
+def _by(key: Tensor, products: Tensor) -> Tensor:
+    order = key.argsort(dim=1, stable=True)
+    return products.gather(1, order[:, :, None].expand_as(products))
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One accumulator from +0, one addition a slot, and a last rounding to BF16."""
+
+    product: Literal["fused", "FP32", "BF16"] = "fused"
+    order: Literal["slot", "reversed slot", "ascending expert", "ascending rank"] = "slot"
+    accumulator: Literal["FP32", "BF16", "FP64"] = "FP32"
+    weights: Literal["FP32", "BF16"] = "FP32"
+
+    def __call__(self, slots: Slots) -> Tensor:
+        products = slots.products(slots.weights.bfloat16() if self.weights == "BF16" else None)
+        if self.product != "fused":
+            products = _fp32(products) if self.product == "FP32" else _bf16(products)
+        if self.order == "reversed slot":
+            products = products.flip(1)
+        elif self.order != "slot":
+            products = _by(slots.ids if self.order == "ascending expert" else slots.ranks, products)
+        total = products.new_zeros(products.shape[0], products.shape[2])
+        for term in products.unbind(1):
+            total = total + term if self.accumulator == "FP64" else add_rounding_once(term, total)
+            if self.accumulator == "BF16":
+                total = _bf16(total)
+        return total.float().bfloat16()
+
+    def __str__(self) -> str:
+        products = "fused multiply-adds" if self.product == "fused" else f"products rounded to {self.product}"
+        return f"{self.weights} weights, {products}, summed in {self.accumulator} in {self.order} order"
+
+
+class RankPartials:
+    """DeepEP's normal mode, with the canonical program over the slots on each expert rank."""
+
+    def __call__(self, slots: Slots) -> Tensor:
+        products = _by(slots.ranks, slots.products())
+        ranks = slots.ranks.sort(dim=1).values
+        after = torch.cat([ranks[:, 1:], torch.full_like(ranks[:, :1], -2 * RANKS_A_NODE)], dim=1)
+        rank_ends = (ranks != after)[:, :, None]
+        node_ends = (ranks // RANKS_A_NODE != after // RANKS_A_NODE)[:, :, None]
+        on_rank = on_node = total = products.new_zeros(products.shape[0], products.shape[2])
+        for at, term in enumerate(products.unbind(1)):
+            on_rank = add_rounding_once(term, on_rank)
+            on_node = torch.where(rank_ends[:, at], _fp32(on_node + _bf16(on_rank)), on_node)
+            total = torch.where(node_ends[:, at], _fp32(total + _bf16(on_node)), total)
+            on_rank = on_rank.masked_fill(rank_ends[:, at], 0.0)
+            on_node = on_node.masked_fill(node_ends[:, at], 0.0)
+        return total.float().bfloat16()
+
+    def __str__(self) -> str:
+        return "canonical sums on each rank, rounded to BF16, then added in FP32 by ascending rank and node"
+
+
+# What a subject may declare as its `reduction`, besides "any_order".
+PROGRAMS: dict[str, Program] = {
+    "canonical_v1": Chain(),
+    "fp32_products": Chain(product="FP32"),
+    "rounded_products": Chain(product="BF16", order="ascending expert"),
+    "bf16_by_expert": Chain(product="BF16", order="ascending expert", accumulator="BF16"),
+    "rank_partials": RankPartials(),
+}
+
+# Those, then every other chain: what a black box is held against.
+KNOWN: list[Program] = [*PROGRAMS.values()]
+KNOWN += [
+    chain
+    for weights, accumulator, rounding, order in product(
+        ("FP32", "BF16"),
+        ("FP32", "BF16", "FP64"),
+        ("fused", "FP32", "BF16"),
+        ("slot", "reversed slot", "ascending expert", "ascending rank"),
+    )
+    if (chain := Chain(rounding, order, accumulator, weights)) not in KNOWN  # type: ignore[arg-type]
+]
+
+
+def any_order(slots: Slots) -> tuple[Tensor, Tensor]:
+    """The FP64 sum [T,H], and how far from it a free order may be before its last rounding.
+
+    Sums are FP32, and a term may be rounded to BF16 twice on its way: as a product, and in one rank's partial
+    sum. A lone term has nothing to be ordered against, so it gets only its product's FP32 rounding.
+    """
+    products = slots.products()
+    k = products.shape[1]
+    size = products.abs().sum(dim=1)
+    lone = (products != 0).sum(dim=1) <= 1
+    several = size * bounds.growth(bf16=2, fp32=k + 1) + k * bounds.BF16_TINY
+    return products.sum(dim=1), torch.where(lone, size * bounds.FP32 + bounds.FP32_TINY, several)
