@@ -22,14 +22,17 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class SourceFile(Record):
-    """A file of the subject's code."""
-
-    root: Literal["subject", "epgate", "path"] = Field(
+class Place(Record):
+    origin: Literal["subject", "epgate", "path"] = Field(
         description="What `path` is relative to: the folder of the subject's own file, the epgate package, "
         "or an entry of Python's import path."
     )
-    path: str
+    path: str = Field(pattern=r"^[^/\x00][^\x00]*$")
+
+
+class SourceFile(Place):
+    """A file of the subject's code."""
+
     sha256: Sha256
 
 
@@ -38,12 +41,16 @@ class Library(Record):
 
     name: str
     version: str
-    sha256: Sha256 = Field(description="Of its Python sources and binaries.")
+    sha256: Sha256 = Field(description="Of all its installed files, binaries included.")
 
 
 class Code(Record):
     files: tuple[SourceFile, ...] = Field(description="The subject's own file comes first.")
     libraries: tuple[Library, ...] = ()
+    entry: str = Field("", description="The subject's class in its own file.")
+    lookups: tuple[Place, ...] = Field(
+        (), description="Where an import looked, without a suffix. A new module there would change what runs."
+    )
 
 
 class Subject(Record):

@@ -1,0 +1,17 @@
+"""Why a key, a policy or a receipt was refused."""
+
+
+class BadKey(ValueError):
+    """Not a key that receipts can be signed or verified with."""
+
+
+class BadPolicy(ValueError):
+    """A policy that is empty, misspelt or otherwise says nothing certain."""
+
+
+class Rejected(ValueError):
+    """A file that is forged, damaged or untrusted."""
+
+
+class UnknownFormat(Rejected):
+    """A receipt of a format that this version cannot read. It may hold a failure, so it cannot be passed over."""
