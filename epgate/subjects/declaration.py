@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
 
 from epgate.subjects.protocols import Geometry
 
@@ -37,6 +37,7 @@ class Limits(BaseModel):
     max_width: PositiveInt | None = None
     intermediate_multiple: PositiveInt = 1
     max_top_k: PositiveInt | None = None
+    max_experts: PositiveInt | None = None
     max_local_experts: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
 
@@ -58,6 +59,7 @@ class Limits(BaseModel):
         for name, size, most in (
             ("max_width", geometry.hidden, self.max_width),
             ("max_top_k", geometry.top_k, self.max_top_k),
+            ("max_experts", geometry.experts, self.max_experts),
             ("max_local_experts", geometry.experts // world, self.max_local_experts),
             ("max_tokens", geometry.max_tokens, self.max_tokens),
         ):
@@ -73,7 +75,14 @@ class Declaration(BaseModel):
 
     kind: Kind
     reduction: Reduction = "any_order"
-    wire: Literal["bf16"] = "bf16"
+    wire: Literal["bf16", "fp8", "fp8_pow2", "fp8_ue8m0"] = "bf16"
     limits: Limits = Limits()
     # Promises beyond the protocol. Each one turns on the gates that test it.
-    features: tuple[str, ...] = ()
+    features: tuple[str, ...] = Field((), validate_default=True)
+
+    @field_validator("features")
+    @classmethod
+    def _implied(cls, features: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        """An FP8 wire cannot be declared without the gate that tests its scales."""
+        implied = info.data.get("wire", "bf16") != "bf16" and "fp8" not in features
+        return (*features, "fp8") if implied else features

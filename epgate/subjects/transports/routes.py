@@ -111,10 +111,7 @@ class RouteMover:
         sent = cast(list[int], sent)
         self._serial += 1
 
-        token, slot = order // geometry.top_k, order % geometry.top_k
-        labels = torch.stack([torch.full_like(order, peers.rank), token, slot, expert_ids.take(order)], dim=1).int()
-        parts = [x.detach().index_select(0, token), labels, *(_pick(extra, token) for extra in extras)]
-        rows, labels, *moved = peers.move(parts, sent, agreed.counts)
+        rows, labels, *moved = self._carry(x, expert_ids, order, sent, agreed.counts, extras)
         link = None
         if agreed.flagged:
             # Backward is collective, so a rank whose own x needs no gradient still takes part.
@@ -151,6 +148,22 @@ class RouteMover:
             source = rows if rows.requires_grad else stand_in
             returned = _Returned.apply(source, [returned], peers, handle.sent, handle.arrived)
         return canonical_combine_v1(returned, handle.slot_to_row, handle.weights, admitted=True)
+
+    def _carry(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        order: Tensor,
+        sent: list[int],
+        arrived: list[int],
+        extras: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """The rows, labels and extras of the routes that end here. A subclass may bring them another way."""
+        peers, geometry = self.peers, self.geometry
+        token, slot = order // geometry.top_k, order % geometry.top_k
+        labels = torch.stack([torch.full_like(order, peers.rank), token, slot, expert_ids.take(order)], dim=1).int()
+        parts = [x.detach().index_select(0, token), labels, *(_pick(extra, token) for extra in extras)]
+        return peers.move(parts, sent, arrived)
 
     def _terms(self, x: Tensor, extras: Sequence[Tensor]) -> str:
         """What the ranks must share for their bytes to line up."""
