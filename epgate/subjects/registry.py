@@ -3,6 +3,19 @@
 BUILT_IN = {
     "canonical-combine": "epgate.subjects.kernels.subject:CanonicalCombine",
     "all-to-all": "epgate.subjects.transports.all_to_all:AllToAll",
+    "bridge": "epgate.subjects.bridge.subject:BridgeExperts",
+    "bridge-wgrad-beta": "epgate.subjects.bridge.subject:WgradBeta",
+    "bridge-wgrad-add": "epgate.subjects.bridge.subject:WgradAdd",
+    "sglang-ep-gather": "epgate.subjects.adapters.sglang:EpGather",
+    "deepep-normal": "epgate.subjects.adapters.deepep.normal:Normal",
+    "deepep-normal-fp8": "epgate.subjects.adapters.deepep.normal:NormalFP8",
+    "deepep-normal-ue8m0": "epgate.subjects.adapters.deepep.normal:NormalUE8M0",
+    "deepep-canonical": "epgate.subjects.adapters.deepep.canonical:Canonical",
+    "deepep-low-latency": "epgate.subjects.adapters.deepep.low_latency:LowLatency",
+    "deepep-low-latency-fp8": "epgate.subjects.adapters.deepep.low_latency:LowLatencyFP8",
+    "deepep-low-latency-pow2": "epgate.subjects.adapters.deepep.low_latency:LowLatencyPow2",
+    "deepep-low-latency-ue8m0": "epgate.subjects.adapters.deepep.low_latency:LowLatencyUE8M0",
+    "deepep-low-latency-logfmt": "epgate.subjects.adapters.deepep.low_latency:LowLatencyLogFMT",
 }
 
 # What `run` measures when no subject is named.

@@ -1,0 +1,37 @@
+"""Chooses between native code and PyTorch for one device, and remembers what ran."""
+
+from typing import Any
+
+import torch
+
+from epgate.subjects.bridge.build import library
+
+
+class Backend:
+    """Holds the compiled functions. They take tensors, and apache-tvm-ffi describes each anew on every call."""
+
+    def __init__(self, device: torch.device, native: bool = True) -> None:
+        self.device = device
+        self._ran: set[tuple[str, str]] = set()
+        module, about = self._load() if native else (None, "native code is switched off")
+        self.native = f"native, on {about}"
+        self.fallback = f"PyTorch fallback ({about})" if module is None else "PyTorch"
+        on_gpu = module is not None and device.type == "cuda"
+        self.route: Any = None if module is None else module.route
+        self.grouped_rows: Any = None if module is None else module.grouped_rows
+        self.grouped_weight: Any = module.grouped_weight if on_gpu else None
+        self.swiglu_backward: Any = module.swiglu_backward if on_gpu else None
+
+    def _load(self) -> tuple[Any, str]:
+        if self.device.type == "cuda" and (
+            torch.version.hip or torch.cuda.get_device_capability(self.device) != (9, 0)
+        ):
+            return None, "the native kernels need a Hopper GPU"
+        return library(self.device.type)
+
+    def ran(self, step: str, path: str) -> None:
+        self._ran.add((step, path))
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{step}: {path}" for step, path in sorted(self._ran)]

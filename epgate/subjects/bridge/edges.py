@@ -1,0 +1,87 @@
+"""The bridge's autograd nodes. Each saves its own microbatch's tensors, and nothing is shared between calls."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from epgate.subjects.bridge.activation import swiglu_backward
+from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows
+from epgate.subjects.bridge.metadata import Metadata
+from epgate.subjects.kernels.combine import canonical_combine_v1
+
+if TYPE_CHECKING:
+    from epgate.subjects.bridge.layer import Bridge
+
+
+def groups_of(meta: Metadata) -> Groups:
+    return Groups(meta.offsets[:-1], meta.ends, len(meta.gather))
+
+
+class Up(torch.autograd.Function):
+    """x -> z. The gated GEMM was launched before this node was made, to keep autograd out of the GPU's idle time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bridge: "Bridge", meta: Metadata) -> Tensor:
+        ctx.save_for_backward(x, weight, meta.offsets[:-1], meta.ends, meta.gather, meta.slot_to_row)
+        # A saved tensor may come back as a copy, without its `main_grad`.
+        ctx.bridge, ctx.owner = bridge, weight
+        return meta.pre.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_pre: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        x, weight, starts, ends, gather, slot_to_row = ctx.saved_tensors
+        groups, d_x, d_weight = Groups(starts, ends, len(gather)), None, None
+        if ctx.needs_input_grad[0]:
+            d_rows = multiply_rows(ctx.bridge.backend, Rows(d_pre), groups, weight.mT)
+            ones = torch.ones_like(slot_to_row, dtype=torch.float32)
+            d_x = canonical_combine_v1(d_rows, slot_to_row, ones, admitted=True)
+        if ctx.needs_input_grad[1]:
+            d_weight = ctx.bridge._weight_gradient("w_gate_up", ctx.owner, Rows(d_pre), Rows(x, gather), groups)
+        return d_x, d_weight, None, None
+
+
+class Carrier(torch.autograd.Function):
+    """The fallback router edge: a node of its own from the source scores [N,K] to the scores by route [P]."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, meta: Metadata) -> Tensor:
+        ctx.save_for_backward(meta.source)
+        ctx.shape = scores.shape
+        return meta.scores.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_carried: Tensor) -> tuple[Tensor, None]:
+        return _by_slot(d_carried, *ctx.saved_tensors, ctx.shape), None
+
+
+class Down(torch.autograd.Function):
+    """z -> the weighted sum for each received row. `scores` is the source tensor itself, or the carrier's [P]."""
+
+    @staticmethod
+    def forward(ctx: Any, _z: Tensor, scores: Tensor, weight: Tensor, bridge: "Bridge", meta: Metadata) -> Tensor:
+        ctx.save_for_backward(weight, *meta)
+        ctx.bridge, ctx.owner, ctx.direct = bridge, weight, scores.dim() == 2
+        rows = multiply_rows(bridge.backend, Rows(meta.post), groups_of(meta), weight)
+        by_slot = scores if ctx.direct else _by_slot(scores, meta.source, meta.slot_to_row.shape)
+        return canonical_combine_v1(rows, meta.slot_to_row, by_slot, admitted=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None]:
+        weight, *saved = ctx.saved_tensors
+        meta, backend = Metadata(*saved), ctx.bridge.backend
+        groups, upstream = groups_of(meta), Rows(d_out.resolve_neg().contiguous(), meta.gather)
+        d_post = multiply_rows(backend, upstream, groups, weight.mT)
+        d_pre, weighted_post, d_scores = swiglu_backward(backend, d_post, meta, ctx.direct)
+        d_weight = None
+        if ctx.needs_input_grad[2]:
+            d_weight = ctx.bridge._weight_gradient("w_down", ctx.owner, upstream, Rows(weighted_post), groups)
+        return d_pre, d_scores, d_weight, None, None
+
+
+def _by_slot(by_route: Tensor, source: Tensor, shape: torch.Size) -> Tensor:
+    return by_route.new_zeros(shape.numel()).index_put_((source,), by_route[: len(source)]).view(shape)

@@ -1,0 +1,213 @@
+"""The bridge as a trainer calls it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from epgate.subjects.bridge.backend import Backend
+from epgate.subjects.bridge.edges import Carrier, Down, Up, groups_of
+from epgate.subjects.bridge.gemm import Groups, Mode, Rows, check_output, multiply_rows, multiply_weight
+from epgate.subjects.bridge.metadata import (
+    Metadata,
+    Sizes,
+    carve,
+    check_counts,
+    count_routes,
+    derive_in_torch,
+    sizes_of,
+)
+from epgate.subjects.bridge.scales import scale_bytes
+from epgate.subjects.kernels.arguments import require, resolved
+
+
+class Stages(NamedTuple):
+    out: Tensor  # [N,H]
+    z: Tensor  # [P,2I]: the gated GEMM's result before SwiGLU, a node of the graph
+    metadata: Metadata
+
+
+class Bridge:
+    """One rank's SwiGLU experts, on the rows that a dispatch delivered. It keeps compiled functions and no tensor.
+
+    block: each expert's rows are padded to a multiple of it.
+    wgrad: "beta" reads `main_grad` in the epilogue; "add" has the store do the addition.
+    carrier: route score gradients through a node of their own, not straight to the source tensor.
+    native: False runs everything in PyTorch.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        *,
+        block: int = 1,
+        wgrad: Mode = "beta",
+        carrier: bool = False,
+        native: bool = True,
+    ) -> None:
+        if type(block) is not int or block < 1:
+            raise ValueError(f"block is {block!r}, required a positive int")
+        if wgrad not in ("beta", "add"):
+            raise ValueError(f"wgrad is {wgrad!r}, required 'beta' or 'add'")
+        if not isinstance(carrier, bool) or not isinstance(native, bool):
+            raise TypeError(f"carrier and native are {carrier!r} and {native!r}, required true or false")
+        self.device = resolved(device)
+        if self.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device is {device}, required the CPU or a CUDA device")
+        self.block, self.wgrad, self.carrier = block, wgrad, carrier
+        self.backend = Backend(self.device, native)
+        # For benchmarks: an int64 [1] tensor that takes the GPU's clock as the gated GEMM starts.
+        self._started: Tensor | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """Which path each step has taken so far, and why."""
+        return self.backend.notes
+
+    def __call__(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        w_gate_up: Tensor,
+        w_down: Tensor,
+        counts: Sequence[int] | None = None,
+    ) -> Tensor:
+        """BF16 x [N,H], local ids [N,K] with -1, FP32 scores [N,K], [L,2I,H] (gate half first), [L,H,I] -> [N,H].
+
+        `counts` is the transport's list of routes for each expert, unaligned. With it, nothing waits for the GPU.
+        A weight that has an FP32 `main_grad` of its own shape gets its gradient added there, and no `.grad`.
+        """
+        return self.stages(x, ids, scores, w_gate_up, w_down, counts).out
+
+    def stages(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        w_gate_up: Tensor,
+        w_down: Tensor,
+        counts: Sequence[int] | None = None,
+    ) -> Stages:
+        """As calling the bridge, with what lies between the two GEMMs."""
+        meta = self.gated(x, ids, scores, w_gate_up, counts)
+        # What the gated GEMM does not need is checked while it runs.
+        require("w_down", w_down, torch.bfloat16, (len(w_gate_up), x.shape[1], meta.post.shape[1]), self.device)
+        for name, weight in (("w_gate_up", w_gate_up), ("w_down", w_down)):
+            self._main_grad(name, weight)
+        z = Up.apply(x, w_gate_up, self, meta)
+        out = Down.apply(z, self._router_edge(scores, meta), w_down, self, meta)
+        return Stages(out, z, meta)
+
+    def gated(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        w_gate_up: Tensor,
+        counts: Sequence[int] | None = None,
+        scales: Tensor | None = None,
+    ) -> Metadata:
+        """The prepared launch: derive the metadata, and run the gated GEMM into its `pre` and `post`. No gradient."""
+        self._check_routes(ids, scores)
+        require("x", x, torch.bfloat16, (ids.shape[0], "H"), self.device)
+        require("w_gate_up", w_gate_up, torch.bfloat16, ("L", "2I", x.shape[1]), self.device)
+        experts, width, hidden = w_gate_up.shape
+        if width % 2 or not (experts and width and hidden):
+            raise ValueError(f"w_gate_up has shape {[experts, width, hidden]}, required a non-empty [L, 2I, H]")
+        sizes = sizes_of(
+            count_routes(ids, experts) if counts is None else counts, ids.numel(), self.block, width // 2, False
+        )
+        if sizes.experts != experts:
+            raise ValueError(f"there are {sizes.experts} counts for {experts} experts")
+        if scales is not None:
+            scales = scale_bytes(scales, ids.shape[0], hidden, self.device)
+        return self._route(ids, scores, scales, sizes, x, w_gate_up)
+
+    def metadata(
+        self,
+        ids: Tensor,
+        scores: Tensor,
+        counts: Sequence[int],
+        hidden: int,
+        intermediate: int,
+        scales: Tensor | None = None,
+        *,
+        fp8: bool = False,
+    ) -> Metadata:
+        """The metadata and unwritten gated outputs, for a GEMM of your own. `fp8` makes the outputs block-scaled."""
+        self._check_routes(ids, scores)
+        if type(hidden) is not int or type(intermediate) is not int or min(hidden, intermediate) < 1:
+            raise ValueError(f"hidden and intermediate are {hidden!r} and {intermediate!r}, required positive ints")
+        if scales is not None:
+            scales = scale_bytes(scales, ids.shape[0], hidden, self.device)
+        return self._route(
+            ids, scores, scales, sizes_of(counts, ids.numel(), self.block, intermediate, fp8), None, None
+        )
+
+    @torch.no_grad()
+    def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
+        """FP32 out [L,M,N] += grad_rows[:, M]^T @ act_rows[:, N], by expert. `offsets` are int32 [L] ends.
+
+        Checking the offsets waits for the device. The backward pass, which made its own, does not.
+        """
+        require("grad_rows", grad_rows, torch.bfloat16, ("rows", "M"), self.device)
+        require("act_rows", act_rows, torch.bfloat16, (len(grad_rows), "N"), self.device)
+        require("offsets", offsets, torch.int32, ("L",), self.device)
+        require("out", out, torch.float32, (len(offsets), grad_rows.shape[1], act_rows.shape[1]), self.device)
+        bounds = torch.nn.functional.pad(offsets, (1, 0))
+        listed = [*bounds.tolist(), len(grad_rows)]
+        if listed != sorted(listed):
+            raise ValueError(f"offsets must not decrease, and must lie between 0 and the {len(grad_rows)} rows")
+        groups = Groups(bounds[:-1], bounds[1:], len(grad_rows))
+        multiply_weight(self.backend, Rows(grad_rows), Rows(act_rows), groups, out, self.wgrad)
+
+    def _check_routes(self, ids: Tensor, scores: Tensor) -> None:
+        dtype = torch.int32 if getattr(ids, "dtype", None) == torch.int32 else torch.int64
+        require("ids", ids, dtype, ("N", "K"), self.device)
+        require("scores", scores, torch.float32, ids.shape, self.device)
+        if not ids.shape[1]:
+            raise ValueError("ids has no slots, required at least one")
+
+    def _route(
+        self, ids: Tensor, scores: Tensor, scales: Tensor | None, sizes: Sizes, x: Tensor | None, weight: Tensor | None
+    ) -> Metadata:
+        backend = self.backend
+        path = backend.fallback
+        if backend.route is not None:
+            result = backend.route(ids, scores, scales, *sizes, x, weight, self._started)
+            if not isinstance(result, str):
+                backend.ran("metadata", backend.native)
+                if x is not None:
+                    backend.ran("prepared launch", backend.native)
+                return carve(result, ids, scales, sizes)
+            path = f"PyTorch fallback ({result})"
+        backend.ran("metadata", path)
+        check_counts(ids, sizes)
+        with torch.no_grad():
+            meta = derive_in_torch(ids, scores, scales, sizes)
+            if x is not None and weight is not None:
+                backend.ran("prepared launch", f"not used: {path}")
+                multiply_rows(backend, Rows(x, meta.gather), groups_of(meta), weight, meta.pre, meta.post)
+        return meta
+
+    def _router_edge(self, scores: Tensor, meta: Metadata) -> Tensor:
+        """The tensor that the down projection gives dscore to."""
+        direct = scores.is_contiguous() and not self.carrier
+        self.backend.ran("router scores", "direct edge" if direct else "carrier")
+        edge: Tensor = scores if direct else Carrier.apply(scores, meta)
+        return edge
+
+    def _main_grad(self, name: str, weight: Tensor) -> Tensor | None:
+        main_grad: Tensor | None = getattr(weight, "main_grad", None)
+        if main_grad is not None:
+            check_output(f"{name}.main_grad", main_grad, torch.float32, weight.shape, self.device)
+        return main_grad
+
+    def _weight_gradient(self, name: str, weight: Tensor, left: Rows, right: Rows, groups: Groups) -> Tensor | None:
+        """Add to the `main_grad` that the weight has now, or else return the gradient."""
+        main_grad = self._main_grad(name, weight)
+        out = weight.new_empty(weight.shape) if main_grad is None else main_grad
+        multiply_weight(self.backend, left, right, groups, out, self.wgrad)
+        return out if main_grad is None else None
