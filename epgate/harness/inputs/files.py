@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,13 @@ def reading(path: Path) -> Iterator[None]:
 def shown(value: object) -> str:
     """A value from a user's file, cut short and with control characters escaped."""
     return reprlib.repr(value)
+
+
+def not_a_number(value: object) -> str:
+    """A value that stands where a number must, in JSON's words."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return f"the text {shown(value)}" if isinstance(value, str) else shown(value)
 
 
 def read_bytes(path: Path, most: int) -> bytes:
@@ -78,7 +86,12 @@ def parse_json(text: str, line: int | None = None) -> Any:
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 10, 0) : error.pos + 10]
         place = f"line {line or error.lineno}, column {error.colno}"
-        raise UsageError(f"{place}: not valid JSON near {near!r}: {error.msg}") from None
+        cause = error.msg
+        if re.search(r",\s*[\]}]$", text[max(error.pos - 200, 0) : error.pos + 1]):
+            cause = "a comma before a closing bracket"
+        elif text.startswith(("//", "/*", "#"), error.pos):
+            cause = "JSON has no comments"
+        raise UsageError(f"{place}: not valid JSON near {near!r}: {cause}") from None
     except (ValueError, RecursionError) as error:
         cause = "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise UsageError(f"line {line}: {cause}" if line else cause) from None

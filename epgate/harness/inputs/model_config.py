@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from epgate.harness.errors import UsageError
-from epgate.harness.inputs.files import shown, whole
+from epgate.harness.inputs.files import not_a_number, shown, whole
 
 Fields = dict[str, Any]
 
@@ -57,9 +57,6 @@ def shape_of(config: object) -> tuple[int, int, int, int]:
     else:
         fields = _language_model(config)
         family = str(fields.get("model_type") or config.get("model_type") or "").lower()
-        if family.startswith("ernie4_5") and "vl" in family:
-            # Its lists are [text, vision], not one entry a layer.
-            fields = {k: v[:1] if k.startswith("moe_") and isinstance(v, list) else v for k, v in fields.items()}
         experts = _experts(fields)
         top_k = _size(fields, TOP_K) or _FIXED_TOP_K.get(family) or _required(fields, TOP_K, "experts for each token")
         top_k_name = next((name for name in TOP_K if name in fields), "top-k")
@@ -71,6 +68,9 @@ def shape_of(config: object) -> tuple[int, int, int, int]:
 
 def _language_model(config: Fields) -> Fields:
     """The language model's fields, with those of its feed-forward section."""
+    if re.match("ernie4_5.*_vl", str(config.get("model_type"))):
+        # Its lists are [text, vision], not one entry a layer.
+        config = {k: v[:1] if k.startswith("moe_") and isinstance(v, list) else v for k, v in config.items()}
     nested = [name for name in _LANGUAGE if isinstance(config.get(name), dict)]
     if nested:
         inner = [_language_model(config[name]) for name in nested]
@@ -111,7 +111,7 @@ def _size(fields: Fields, names: tuple[str, ...]) -> int | None:
                 continue
             size = whole(value)
             if size is None or not 0 <= size <= _LARGEST:
-                raise UsageError(f"{name} must be a whole number from 1 to {_LARGEST}, not {shown(value)}")
+                raise UsageError(f"{name} must be a whole number from 1 to {_LARGEST}, not {not_a_number(value)}")
             if size:
                 found.setdefault(size, name)
     if len(found) > 1:

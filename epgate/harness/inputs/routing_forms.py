@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epgate.harness.errors import UsageError
-from epgate.harness.inputs.files import shown, whole
+from epgate.harness.inputs.files import not_a_number, shown, whole
 from epgate.harness.inputs.model_config import EXPERTS, TOP_K
 from epgate.harness.inputs.tensor_files import MAX_VALUES
 
@@ -69,7 +69,7 @@ class Collector:
             key = _data_key(record)
             if key is not None:
                 self._add(key, record[key], _layer_of(record), number)
-            elif self._records > 1 and record.get("type") not in _METADATA and _STATED.isdisjoint(record):
+            elif not _is_metadata(record, first=self._records == 1):
                 raise UsageError(f"{_EXPECTED}, but found {shown(list(record))}")
         except UsageError as error:
             raise UsageError(f"{self.unit} {number}: {error}") from None
@@ -148,7 +148,8 @@ class Collector:
             return
         name = key or "the array"
         values = _integers(value, name)
-        if not values.size:
+        # A step may have no tokens, but a token has ids.
+        if not values.size and not (source and key == "topk_ids" and values.ndim == 1):
             return
         self._values += values.size
         if self._values > MAX_VALUES:
@@ -228,6 +229,16 @@ def _data_key(record: dict[str, Any]) -> str | None:
     return next((key for key in _IDS + _LOADS if key in record), None)
 
 
+def _is_metadata(record: dict[str, Any], first: bool) -> bool:
+    """A record without routing must not be a token whose ids went astray."""
+    if record.get("type") in _METADATA:
+        return True
+    of_layer = any(name in record for name in _LAYER)
+    if first:
+        return not (of_layer and any(isinstance(value, list) for value in record.values()))
+    return not of_layer and not _STATED.isdisjoint(record)
+
+
 def _layer_of(record: dict[str, Any]) -> str | None:
     for name in _LAYER:
         layer = record.get(name)
@@ -235,8 +246,8 @@ def _layer_of(record: dict[str, Any]) -> str | None:
             layer = layer.item()
         if layer is not None:
             number = whole(layer)
-            if number is None and not isinstance(layer, str):
-                raise UsageError(f"{name} must be one whole number or name, not {shown(layer)}")
+            if number is None and not (isinstance(layer, str) and re.search(r"\d", layer)):
+                raise UsageError(f"{name} must be a whole number or a numbered name, not {not_a_number(layer)}")
             label = str(layer if number is None else number)
             # Megatron numbers its multi-token prediction layers apart from the decoder's.
             return f"mtp{record['mtp_idx']}.{label}" if record.get("mtp_idx") is not None else label
@@ -285,7 +296,7 @@ def _check_numbers(items: list[Any], name: str) -> None:
             if isinstance(item, list):
                 _check_numbers(item, f"{name}[{index}]")
             elif type(item) not in (int, float, np.ndarray):
-                raise UsageError(f"{name}[{index}] is {'null' if item is None else shown(item)}, not a number")
+                raise UsageError(f"{name}[{index}] is {not_a_number(item)}, not a number")
 
 
 def _first_odd_row(rows: list[Any]) -> str:

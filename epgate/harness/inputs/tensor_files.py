@@ -36,7 +36,7 @@ def _safetensors(data: bytes) -> Any:
     types = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "BOOL": "?"}
     types |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
     arrays = {}
-    for name, tensor in deserialize(data):
+    for name, tensor in deserialize(data):  # type: ignore[no-untyped-call]
         if tensor["dtype"] == "BF16":  # numpy has no such type: it is the upper half of an FP32
             flat = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
         else:
