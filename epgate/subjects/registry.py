@@ -16,6 +16,12 @@ BUILT_IN = {
     "deepep-low-latency-pow2": "epgate.subjects.adapters.deepep.low_latency:LowLatencyPow2",
     "deepep-low-latency-ue8m0": "epgate.subjects.adapters.deepep.low_latency:LowLatencyUE8M0",
     "deepep-low-latency-logfmt": "epgate.subjects.adapters.deepep.low_latency:LowLatencyLogFMT",
+    "transformers-eager": "epgate.subjects.adapters.transformers_moe:Eager",
+    "transformers-batched-mm": "epgate.subjects.adapters.transformers_moe:BatchedMM",
+    "transformers-grouped-mm": "epgate.subjects.adapters.transformers_moe:GroupedMM",
+    "transformers-ep": "epgate.subjects.adapters.transformers_moe:ExpertParallel",
+    "torchtitan": "epgate.subjects.adapters.torchtitan_dispatcher:TorchTitan",
+    "megatron": "epgate.subjects.adapters.megatron_dispatcher:Megatron",
 }
 
 # What `run` measures when no subject is named.

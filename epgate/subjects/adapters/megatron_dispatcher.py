@@ -1,0 +1,101 @@
+"""Megatron-Core's all-to-all token dispatcher, without tensor parallelism or fused permutation."""
+
+import warnings
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.metadata import version
+from types import SimpleNamespace
+from typing import Any, cast
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epgate.subjects.adapters.outside import import_problem
+from epgate.subjects.kernels.arguments import require, resolved
+from epgate.subjects.protocols import Geometry
+from epgate.subjects.transports.routes import check_dispatch
+
+_CPU_PATCHES = (
+    "patch: the class's cuda_dtoh_stream is preset, so that no CUDA stream is made",
+    "patch: _maybe_dtoh_and_synchronize only turns the split sizes into lists",
+    'patch: torch.cuda.current_device returns "cpu"',
+)
+
+
+def _load() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # each of its optional GPU libraries is reported missing
+        return import_module("megatron.core.transformer.moe.token_dispatcher")
+
+
+def _splits_to_lists(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
+    for name in ("input_splits", "output_splits"):
+        if isinstance(splits := getattr(dispatcher, name), Tensor):
+            setattr(dispatcher, name, splits.tolist())
+    return tokens_per_expert
+
+
+class Megatron:
+    kind = "transport"
+    # The sum is torch's scatter_add_, whose CUDA kernel is another program.
+    reduction = "rounded_products"
+    limits = {"devices": ["cpu"]}
+
+    @staticmethod
+    def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
+        return import_problem(_load, "megatron")
+
+    def __init__(self, group: dist.ProcessGroup, geometry: Geometry, device: torch.device) -> None:
+        self.geometry, self.device = geometry, resolved(device)
+        self.local_experts = torch.arange(geometry.experts, device=device).view(group.size(), -1)[group.rank()]
+        library = _load()
+        config = library.TransformerConfig(
+            num_layers=1,
+            num_attention_heads=1,
+            hidden_size=geometry.hidden,
+            num_moe_experts=geometry.experts,
+            moe_ffn_hidden_size=geometry.intermediate,
+            moe_router_topk=geometry.top_k,
+            moe_token_dispatcher_type="alltoall",
+            cuda_graph_scope=[],
+        )
+        groups = SimpleNamespace(ep=group, tp_ep=group, expt_tp=None)
+        dispatcher = library.MoEAlltoAllTokenDispatcher
+        with ExitStack() as patches:
+            if self.device.type == "cpu":
+                patches.enter_context(patch.object(dispatcher, "cuda_dtoh_stream", "unused"))
+                patches.enter_context(patch.object(dispatcher, "_maybe_dtoh_and_synchronize", _splits_to_lists))
+                patches.enter_context(patch.object(torch.cuda, "current_device", lambda: "cpu"))
+            self.dispatcher = dispatcher(len(self.local_experts), self.local_experts.tolist(), config, groups)
+            self.patches = patches.pop_all()  # backward needs them too, so they stay until close
+
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+        check_dispatch(self.geometry, self.device, x, expert_ids, weights)
+        # The library takes dense [T,E] maps. Inactive slots go to a spare column, which is cut off.
+        experts = self.geometry.experts
+        columns = expert_ids.masked_fill(expert_ids < 0, experts)
+        probs = weights.new_zeros(len(x), experts + 1).scatter(1, columns, weights)[:, :experts]
+        chosen = x.new_zeros(len(x), experts + 1, dtype=torch.bool).scatter(1, columns, True)[:, :experts]
+        if chosen.sum() != (expert_ids >= 0).sum():
+            raise NotImplementedError("Megatron's routing map cannot hold one expert twice for a token")
+        sent = self.dispatcher.dispatch_preprocess(x.contiguous(), chosen, probs)
+        rows, received, row_weights = self.dispatcher.dispatch_postprocess(*self.dispatcher.token_dispatch(*sent))
+        return rows, self.local_experts.repeat_interleave(received), row_weights
+
+    def combine(self, rows: Tensor, handle: Tensor) -> Tensor:
+        require("rows", rows, torch.bfloat16, (len(handle), self.geometry.hidden), self.device)
+        # Megatron leaves the weights to its experts, which multiply in FP32 and round to BF16 in the same way.
+        weighted = (rows * handle[:, None]).to(rows.dtype)
+        returned = self.dispatcher.token_combine(self.dispatcher.combine_preprocess(weighted))
+        return cast(Tensor, self.dispatcher.combine_postprocess(returned))
+
+    def receipt_notes(self) -> list[str]:
+        return [
+            f"megatron-core {version('megatron-core')}: MoEAlltoAllTokenDispatcher",
+            "the adapter applies the routing weights on the experts' rank, in place of Megatron's expert MLP",
+            *(_CPU_PATCHES if self.device.type == "cpu" else ()),
+        ]
+
+    def close(self) -> None:
+        self.patches.close()
