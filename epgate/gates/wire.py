@@ -1,18 +1,97 @@
-"""What bytes a dispatched row must have, for each declared `wire`."""
+"""What bytes a dispatched row must have, for each declared `wire`.
 
+On an FP8 wire, dispatch returns its rows as (data, scales): E4M3 [N,H], and one scale for 128 channels. Scales are
+FP32 [N,H/128], or for "fp8_ue8m0" exponent bytes packed four to an int32, first group lowest: [N,H/512].
+Here such a row is one string of bytes: the data, then the scales.
+"""
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from epgate.gates.fields import Field
+from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
+from epgate.oracles import fp8
+
+_STAMP_BITS = 24
+_NAN = 0x7F
+
+
+def legible(wire: str, x: Field) -> Field:
+    """Tokens that can still be told apart on this wire. Only signs are sure to outlast FP8, so they hold the stamp."""
+    if wire == "bf16":
+        return x
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        rows = x(tokens, slots).clone()
+        rows[:, : fp8.GROUP] = rows[:, : fp8.GROUP].nan_to_num(1.0, 2.0, -2.0)
+        width = min(_STAMP_BITS, rows.shape[1])
+        signs = torch.from_numpy(1 - 2 * (tokens[:, None] >> np.arange(width) & 1))
+        rows[:, :width] = rows[:, :width].copysign(signs.to(rows.dtype))
+        return rows
+
+    return field
 
 
 def encode(wire: str, x: Tensor) -> Tensor:
     """The rows that tokens `x` [n,H] must arrive as."""
-    return x
+    if wire == "bf16":
+        return x
+    groups = _grouped(x)
+    spoilt = ~groups.isfinite().all(dim=2)
+    codes, scales = fp8.cast(groups.masked_fill(spoilt[:, :, None], 0.0), power_of_two=wire != "fp8")
+    return _joined(codes, fp8.ue8m0(scales) if wire == "fp8_ue8m0" else scales, spoilt, x.shape[1])
 
 
 def arrived(trial: Trial, rows: object, count: int) -> Tensor | None:
     """What dispatch returned as `rows`, in `encode`'s form on the CPU; None, with a finding, if it is malformed."""
-    if trial.check.tensor("dispatch", "rows", rows, (count, trial.geometry.hidden), torch.bfloat16):
-        return rows.detach().cpu()
-    return None
+    wire, hidden, check = trial.declared.wire, trial.geometry.hidden, trial.check
+    if wire == "bf16":
+        if check.tensor("dispatch", "rows", rows, (count, hidden), torch.bfloat16):
+            return rows.detach().cpu()
+        return None
+    if not (isinstance(rows, tuple) and len(rows) == 2):
+        check.fail("dispatch", f"rows is {type(rows).__name__}; on the wire {wire} it must be a tuple (data, scales)")
+        return None
+    data, scales = rows
+    groups, packed = -(-hidden // fp8.GROUP), wire == "fp8_ue8m0"
+    shape, dtype = ((count, -(-groups // 4)), torch.int32) if packed else ((count, groups), torch.float32)
+    if not (
+        check.tensor("dispatch", "the FP8 data", data, (count, hidden), torch.float8_e4m3fn)
+        and check.tensor("dispatch", "the scales", scales, shape, dtype)
+    ):
+        return None
+    codes, scales = _grouped(data.detach().view(torch.uint8).cpu()), scales.detach().cpu()
+    if packed:
+        scales = _bytes(scales).flatten(1)[:, :groups]
+    spoilt = (codes & _NAN == _NAN).any(dim=2) | (scales == 0xFF if packed else ~scales.isfinite())
+    return _joined(codes, scales, spoilt, hidden)
+
+
+def name_column(wire: str, hidden: int, column: int) -> str:
+    """A place in `encode`'s form."""
+    if wire == "bf16":
+        return f"column {column}"
+    if column < hidden:
+        return f"the E4M3 code of column {column}"
+    if wire == "fp8_ue8m0":
+        return f"the exponent byte of group {column - hidden}"
+    group, byte = divmod(column - hidden, 4)
+    return f"byte {byte} of the scale of group {group}"
+
+
+def _grouped(rows: Tensor) -> Tensor:
+    groups = -(-rows.shape[1] // fp8.GROUP)
+    return torch.nn.functional.pad(rows, (0, groups * fp8.GROUP - rows.shape[1])).reshape(len(rows), groups, fp8.GROUP)
+
+
+def _bytes(scales: Tensor) -> Tensor:
+    """[n,G] -> [n,G,bytes of one]"""
+    return scales.new_empty(*scales.shape, 1).copy_(scales[:, :, None]).view(torch.uint8)
+
+
+def _joined(codes: Tensor, scales: Tensor, spoilt: Tensor, hidden: int) -> Tensor:
+    """A group that held NaN or infinity must show one, in its data or its scale. Its other bytes are left open."""
+    codes = codes.masked_fill(spoilt[:, :, None], _NAN).flatten(1)[:, :hidden]
+    return torch.cat([codes, _bytes(scales).masked_fill(spoilt[:, :, None], 0xFF).flatten(1)], dim=1)

@@ -1,0 +1,120 @@
+"""DeepEP's low-latency mode. Its own combine is the canonical program, unless LogFMT is on."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from epgate.subjects.adapters.deepep import buffers, fp8
+from epgate.subjects.adapters.deepep.base import DeepEPSubject
+from epgate.subjects.adapters.deepep.library import dense, dense_ids, unfilled
+from epgate.subjects.adapters.deepep.limits import LOW_LATENCY, check_distinct
+from epgate.subjects.kernels.arguments import require
+from epgate.subjects.protocols import Geometry
+from epgate.subjects.transports.routes import check_dispatch
+
+
+@dataclass(frozen=True)
+class Handle:
+    subject: "LowLatency"
+    native: Any
+    places: Tensor  # [N], each row's place in DeepEP's flattened [local experts, ranks * capacity]
+    expert_ids: Tensor
+    weights: Tensor
+
+
+class LowLatency(DeepEPSubject):
+    reduction = "canonical_v1"
+    wire = "bf16"
+    limits = LOW_LATENCY
+    features: tuple[str, ...] = ("in-flight",)
+    low_latency = True
+    logfmt = False
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
+    ) -> None:
+        super().__init__(group, geometry, device, overlap)
+        # The world's capacity must be a multiple of 4.
+        self.capacity = max(2, geometry.max_tokens + geometry.max_tokens % 2)
+        depth, needed = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 2 * (self.capacity + 1)
+        if depth < needed:
+            raise ValueError(f"NVSHMEM_QP_DEPTH is {depth}; {self.capacity} tokens a rank need {needed}")
+        self._buffer()
+
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Any, Tensor, Handle]:
+        """Rows come grouped by expert, in an order that changes from call to call. On an FP8 wire: (data, scales)."""
+        check_dispatch(self.geometry, self.device, x, expert_ids, weights)
+        check_distinct(expert_ids)
+        ids = dense_ids(self.package, expert_ids.clone())
+        packed, counts, native = self._call(
+            "low_latency_dispatch",
+            dense(x),
+            ids,
+            self.capacity,
+            self.geometry.experts,
+            use_fp8=self.wire != "bf16",
+            round_scale=self.wire in ("fp8_pow2", "fp8_ue8m0"),
+            use_ue8m0=self.wire == "fp8_ue8m0",
+        )
+        room = self.world * self.capacity
+        expert, at = (torch.arange(room, device=self.device) < counts[:, None]).nonzero(as_tuple=True)
+        places = expert * room + at
+        rows: Any
+        if self.wire == "bf16":
+            rows = packed.flatten(0, 1).index_select(0, places)
+        else:
+            rows = fp8.take(packed[0].flatten(0, 1), places), packed[1][expert, at]
+        handle = Handle(self, native, places, ids, dense(weights.clone()))
+        return rows, expert + self.rank * self.local_experts, handle
+
+    def combine(self, rows: Tensor, handle: Handle) -> Tensor:
+        if not isinstance(handle, Handle):
+            raise TypeError(f"handle is {type(handle).__name__}, required what dispatch returned")
+        if handle.subject is not self:
+            raise ValueError("handle comes from another instance's dispatch")
+        hidden, room = self.geometry.hidden, self.world * self.capacity
+        require("rows", rows, torch.bfloat16, (len(handle.places), hidden), self.device)
+        packed = rows.new_empty(self.local_experts, room, hidden)
+        packed.view(-1, hidden).index_copy_(0, handle.places, rows.detach())
+        out: Tensor = self._call(
+            "low_latency_combine", packed, handle.expert_ids, handle.weights, handle.native, use_logfmt=self.logfmt
+        )[0]
+        return out
+
+    def _buffer(self) -> Any:
+        geometry = self.geometry
+        return buffers.low_latency(self.package, self.group, self.capacity, geometry.hidden, geometry.experts)
+
+    def _call(self, name: str, *args: Any, **options: Any) -> list[Any]:
+        method = getattr(self._buffer(), name)
+        with unfilled():
+            *results, event, hook = method(
+                *args, **options, async_finish=self.overlap == "event", return_recv_hook=self.overlap == "hook"
+            )
+        if self.overlap == "event":
+            event.current_stream_wait()
+        elif self.overlap == "hook":
+            hook()
+        return list(results)
+
+
+class LowLatencyFP8(LowLatency):
+    wire = "fp8"
+
+
+class LowLatencyPow2(LowLatency):
+    wire = "fp8_pow2"
+
+
+class LowLatencyUE8M0(LowLatency):
+    wire = "fp8_ue8m0"
+
+
+class LowLatencyLogFMT(LowLatency):
+    """Makes the claim `canonical_v1` so that the gates can refute it: LogFMT is lossy wherever all is below 1."""
+
+    logfmt = True
