@@ -48,7 +48,7 @@ def canonical_combine_v1(rows: Tensor, slot_to_row: Tensor, weights: Tensor, *, 
     if not admitted:
         _check_map(slot_to_row, rows.shape[0])
     if (rows.requires_grad or weights.requires_grad) and torch.is_grad_enabled():
-        return cast(Tensor, _Combine.apply(rows, slot_to_row, weights))
+        return cast(Tensor, _Combine.apply(rows, slot_to_row, weights))  # type: ignore[no-untyped-call]
     return _kernels(rows.is_cuda).forward(rows, slot_to_row, weights)
 
 

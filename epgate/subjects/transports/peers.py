@@ -44,7 +44,7 @@ class Peers:
         A rank with a problem raises it, and the others raise `PeerRefusal`. The group stays usable.
         """
         mine = [problem is not None, zlib.crc32(terms.encode()), flag, *(counts or [0] * self.world)]
-        table = self.all_gather(torch.tensor(mine, dtype=torch.int64)).numpy()
+        table = self.all_gather(torch.tensor(mine, dtype=torch.int64, device="cpu")).numpy()
         refused, digests = table[:, 0], table[:, 1]
         if not refused.any() and (digests == mine[1]).all():
             return Agreement(table[:, 3 + self.rank].tolist(), bool(table[:, 2].any()))

@@ -38,7 +38,8 @@ def admit_together(
     """Delivery admission on every rank; a breach on one raises on all."""
     problem = None
     try:
-        admit_delivery(labels, slot_to_row, expert_ids, peers.rank, torch.tensor(sent), torch.tensor(received))
+        there, back = torch.tensor(sent, device="cpu"), torch.tensor(received, device="cpu")
+        admit_delivery(labels, slot_to_row, expert_ids, peers.rank, there, back)
     except REFUSALS as error:
         problem = error
     peers.agree("delivery admission", problem)
@@ -116,7 +117,7 @@ class RouteMover:
         if agreed.flagged:
             # Backward is collective, so a rank whose own x needs no gradient still takes part.
             source = x if x.requires_grad else _leaf(peers.device)
-            rows, link = _Sent.apply(source, [rows], slot_to_row, peers, sent, agreed.counts)
+            rows, link = _Sent.apply(source, [rows], slot_to_row, peers, sent, agreed.counts)  # type: ignore[no-untyped-call]
         handle = Handle(
             self, self._serial, sent, agreed.counts, labels, slot_to_row, expert_ids.clone(), weights.clone(), link
         )
@@ -146,7 +147,7 @@ class RouteMover:
             # both backward collectives.
             stand_in = handle.link if handle.link is not None else _leaf(peers.device)
             source = rows if rows.requires_grad else stand_in
-            returned = _Returned.apply(source, [returned], peers, handle.sent, handle.arrived)
+            returned = _Returned.apply(source, [returned], peers, handle.sent, handle.arrived)  # type: ignore[no-untyped-call]
         return canonical_combine_v1(returned, handle.slot_to_row, handle.weights, admitted=True)
 
     def _carry(
@@ -197,10 +198,9 @@ def _leaf(device: torch.device) -> Tensor:
 
 
 def _pick(extra: Tensor, token: Tensor) -> Tensor:
-    # Few operators take the one-byte float types.
-    if extra.element_size() == 1:
-        return extra.detach().view(torch.uint8).index_select(0, token).view(extra.dtype)
-    return extra.detach()[token]
+    # As plain integers, because few operators take FP8 or the wider unsigned types.
+    plain = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(extra.element_size(), extra.dtype)
+    return extra.detach().view(plain).index_select(0, token).view(extra.dtype)
 
 
 class _Sent(torch.autograd.Function):
