@@ -1,3 +1,23 @@
 """Decides whether a Mixture-of-Experts kernel or transport may be used."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from epgate.harness.admission.guard import require_admitted as require_admitted
+    from epgate.receipts.errors import NotAdmitted as NotAdmitted
+
 __version__ = "0.1.0"
+
+# Imported on first use, so that a trainer that only wants a kernel does not load the harness.
+_PUBLIC = {
+    "NotAdmitted": "epgate.receipts.errors",
+    "require_admitted": "epgate.harness.admission.guard",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'epgate' has no attribute {name!r}")
+    return getattr(importlib.import_module(_PUBLIC[name]), name)

@@ -15,3 +15,7 @@ class Rejected(ValueError):
 
 class UnknownFormat(Rejected):
     """A receipt of a format that this version cannot read. It may hold a failure, so it cannot be passed over."""
+
+
+class NotAdmitted(RuntimeError):
+    """The run-time guard's refusal. The message says what is missing and how to measure it."""

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as pem
@@ -53,7 +54,7 @@ def read_private(text: bytes) -> Signer:
         raise BadKey("this is a public key; give the private one")
     load = pem.load_ssh_private_key if b"OPENSSH PRIVATE" in text else pem.load_pem_private_key
     try:
-        key = load(text.removeprefix(b"\xef\xbb\xbf"), None)
+        key: Any = load(text.removeprefix(b"\xef\xbb\xbf"), None)
     except _UNREADABLE:
         raise BadKey("this is not an unencrypted private key in PEM form") from None
     return CryptoSigner(key, _public(key.public_key()).schemes[0])
@@ -71,7 +72,7 @@ def _pem(key: PublicKeyTypes) -> bytes:
     return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
 
 
-def _public(key: PublicKeyTypes) -> PublicKey:
+def _public(key: object) -> PublicKey:
     schemes: tuple[str | None, ...]
     if isinstance(key, rsa.RSAPublicKey) and key.key_size >= 2048:
         schemes = ("rsa-pkcs1v15-sha256", "rsassa-pss-sha256")  # cosign reads only the first

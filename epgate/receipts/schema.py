@@ -34,6 +34,7 @@ class SourceFile(Place):
     """A file of the subject's code."""
 
     sha256: Sha256
+    module: str | None = Field(default=None, description="The name that it was imported by, if any.")
 
 
 class Library(Record):
@@ -115,6 +116,11 @@ class Result(Record):
     rerun: str | None = Field(None, description="The command that reruns it.")
     notes: tuple[str, ...] = Field((), description="Which path ran, patches applied, sizes that a gate scaled down.")
 
+    @property
+    def outcome(self) -> Verdict:
+        """The verdict as it counts: a pass that compared nothing is not one."""
+        return "not_measured" if self.verdict == "passed" and not (self.cases and self.elements) else self.verdict
+
 
 class Receipt(Record):
     """One subject in one setting."""
@@ -130,3 +136,15 @@ class Receipt(Record):
     subject: Subject
     setting: Setting
     results: tuple[Result, ...]
+
+    def outcome(self, result: Result) -> Verdict:
+        """How one of its results counts. An interrupted run keeps its failures and loses its passes."""
+        return result.outcome if self.complete or result.verdict == "failed" else "not_measured"
+
+    def explain(self, result: Result) -> str | None:
+        """Why that result is not a pass, or None."""
+        if result.verdict != "passed":
+            return result.reason or "no reason was recorded"
+        if result.outcome != "passed":
+            return "it compared nothing"
+        return None if self.complete else "the run was interrupted"

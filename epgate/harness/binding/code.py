@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epgate.harness.binding import libraries
-from epgate.harness.binding.places import PACKAGE, module_files, sha256_of
+from epgate.harness.binding.places import PACKAGE, module_files, sha256_if_there, sha256_of
 from epgate.harness.binding.privacy import scrub
 from epgate.harness.binding.spec import SubjectSpec
 from epgate.receipts.schema import Code, Git, Place, SourceFile
@@ -36,20 +36,21 @@ def bind(spec: SubjectSpec, seen: Iterable[Any]) -> Code:
         place = layout.place(path, *name)
         if path in made or layout.generated(path) or (kind == "file" and place.origin == "path"):
             continue
-        if digest != _digest(path):
+        if digest != sha256_if_there(path):
             raise CodeChanged(f"{place.path} changed while {spec.name} was being measured")
-        files[path] = SourceFile(origin=place.origin, path=place.path, sha256=digest)
+        module = name[0] if name and path != spec.file else None
+        files[path] = SourceFile(origin=place.origin, path=place.path, sha256=digest, module=module)
     own = layout.place(spec.file)
-    if (own_digest := _digest(spec.file)) is None:
+    if (own_digest := sha256_if_there(spec.file)) is None:
         raise CodeChanged(f"{own.path} was removed while {spec.name} was being measured")
     first = SourceFile(origin=own.origin, path=own.path, sha256=own_digest)
 
     lookups = set()
-    bound = {*files, spec.file, *made}
+    bound = {*files, spec.file}
     for _, folder, name in (event for event in events if event[0] == "lookup"):
         stem = Path(folder or (spec.base if spec.module else layout.folder), name)
         place = layout.place(str(stem))
-        if place.origin == "subject" and not spec.built_in and all(str(f) in bound for f in module_files(stem)):
+        if place.origin == "subject" and all(str(file) in bound for file in module_files(stem)[:1]):
             lookups.add(place)
     return Code(
         files=(first, *sorted(set(files.values()) - {first}, key=lambda file: (file.origin, file.path))),
@@ -84,13 +85,6 @@ def _git(folder: Path, *arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()
-
-
-def _digest(path: str) -> str | None:
-    try:
-        return sha256_of(path)
-    except OSError:
-        return None
 
 
 class _Layout:

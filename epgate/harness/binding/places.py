@@ -30,6 +30,13 @@ def sha256_of(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def sha256_if_there(path: str | Path) -> str | None:
+    try:
+        return sha256_of(path) if os.path.isfile(path) else None
+    except OSError:
+        return None
+
+
 @functools.cache
 def home(path: str) -> Home:
     """Whose file this is. The built-in subjects count as local code."""

@@ -31,7 +31,8 @@ class Tracer:
         self._seen: set[tuple[str, ...]] = set()
         self._new: list[list[str]] = []
         self._read: set[str] = set()
-        self._ours = {name.partition(".")[0] for name in sys.modules}
+        # torch may have imported triton already, but it compiles the subject's kernels.
+        self._ours = {name.partition(".")[0] for name in sys.modules} - {"triton"}
         self._libraries: set[str] = set()  # top-level folders or files of the libraries bound so far
         self._named: set[str] = set()  # what import statements in bound code name, and is not bound yet
         self._module_count = 0

@@ -1,0 +1,1 @@
+"""Reads policies, receipts and checkouts for the decision in `epgate.receipts`. No torch at import."""

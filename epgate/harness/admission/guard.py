@@ -1,0 +1,208 @@
+"""The run-time guard: a trainer starts only in a mode that is admitted."""
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from epgate.harness.admission import judging
+from epgate.harness.admission.policy_file import PolicyFile, read_policy
+from epgate.harness.admission.remedy import Remedies, preset_of
+from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.surroundings import Surroundings, gather_from, observe
+from epgate.harness.binding.freshness import Checkout
+from epgate.harness.binding.spec import SubjectSpec, parse
+from epgate.harness.errors import UsageError
+from epgate.harness.inputs.models import read_model
+from epgate.harness.views.ruling import Ruling
+from epgate.receipts.decision import Decision
+from epgate.receipts.errors import NotAdmitted
+from epgate.receipts.options import same_options
+from epgate.receipts.policy import Rule
+from epgate.receipts.requirement import Requirement, Shape, is_version
+from epgate.subjects.declaration import DISTRIBUTED
+from epgate.subjects.registry import BUILT_IN
+
+AnyPath = str | os.PathLike[str]
+
+
+def require_admitted(
+    subject: type | str,
+    *,
+    policy: AnyPath,
+    receipts: AnyPath | Sequence[AnyPath],
+    device: Any,
+    model: str | None = None,
+    geometry: Any = None,
+    group: Any = None,
+    world: int | None = None,
+    topology: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    backward: bool = True,
+    inactive_slots: bool = False,
+) -> None:
+    """Raise `NotAdmitted` unless the policy covers this mode and the receipts admit it, for the code as it is here.
+
+    subject: the class that is about to be used, or its name as `--subject` takes it.
+    model, geometry: one of them. A preset or a config.json; or an object with `hidden`, `experts`, `top_k`,
+        `intermediate` and, to require it too, `max_tokens`.
+    group: the expert-parallel process group, from which world, backend and topology are observed. Every rank of it
+        must make the call, and all raise if one does. Without a group, give `world` and, on GPUs, `topology`.
+    backward, inactive_slots: whether gradients will flow through the subject, and whether any id will be -1.
+    """
+    refusal, cause = None, None
+    try:
+        here = observe(device, group, world, topology)
+        shape, tokens = _shape(model, geometry)
+        named = preset_of(shape) if model is None else str(model)
+        intent = _Intent(_spec_of(subject, policy), here, named, shape, tokens, options or {})
+        folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
+        intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
+    except NotAdmitted as error:
+        refusal = str(error)
+    except Exception as error:  # whatever went wrong, the peers must hear of it
+        refusal, cause = f"Not admitted: {error}", None if isinstance(error, UsageError) else error
+    others = [f"On rank {rank}: {text}" for rank, text in enumerate(gather_from(group, refusal)) if text]
+    if others:
+        raise NotAdmitted(refusal or others[0]) from cause
+
+
+@dataclass(frozen=True)
+class _Intent:
+    """The mode that the trainer is about to run in."""
+
+    spec: SubjectSpec
+    here: Surroundings
+    model: str | None
+    shape: Shape
+    tokens: int | None
+    options: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        here = self.here
+        parts = [here.device, here.gpu, here.topology, here.world and f"world {here.world}"]
+        parts += ["H={} E={} K={} I={}".format(*self.shape), self.tokens and f"T={self.tokens}", f"torch {here.torch}"]
+        parts += [f"{name}={value}" for name, value in self.options.items()]
+        return f"{self.spec.name} ({', '.join(str(part) for part in parts if part)})"
+
+    def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> None:
+        listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
+        shelf = read_receipts(folders, list(policy.trusted.values()))
+        evidence = judging.gather(Checkout(self.spec, policy.policy.accept_suites, running=True), shelf)
+        kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
+        here = self.here
+        if kinds and kinds.isdisjoint(DISTRIBUTED):  # it runs in one process, whatever surrounds it
+            here = replace(here, world=None, topology=None, backend=None, nodes=None)
+        elif kinds and not (here.world and (here.topology or here.world == 1)):
+            raise NotAdmitted(f"Not admitted: {self}. It runs across ranks: give `group`, or `world` and `topology`.")
+        requirements = [self._narrow(requirement, here) for requirement in listed if self._within(requirement, here)]
+        if not requirements:
+            raise NotAdmitted(f"Not admitted: {self}. No [[require]] table of {policy.path} covers this mode.")
+        decision = Decision(tuple(judging.find(item, evidence) for item in requirements), tuple(shelf.rejected))
+        if not decision.admitted:
+            remedies = Remedies(policy, folders, subject=self.spec)
+            raise NotAdmitted(f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(shelf.opened))}")
+        passed = [mode for finding in decision.findings for _, mode in finding.passed]
+        possible = judging.catalogue(requirements[0])(decision.findings[0].basis[0].receipt.subject)
+        for wanted, argument, part, value in (
+            (True, "the forward pass", "direction", "forward"),
+            (backward, "backward=True", "direction", "backward"),
+            (inactive_slots, "inactive_slots=True", "routing", "dropped-slots"),
+        ):
+            applies, shown = (any(getattr(mode, part) == value for mode in modes) for modes in (possible, passed))
+            if wanted and applies and not shown:
+                raise NotAdmitted(f"Not admitted: {self} for {argument}. The policy admits no mode of {part} {value}.")
+
+    def _within(self, requirement: Requirement, here: Surroundings) -> bool:
+        rule = requirement.rule
+        pairs = [
+            (requirement.device, here.device),
+            (requirement.shape, self.shape),
+            (requirement.topology, here.topology),
+            (requirement.gpu, here.gpu),
+            (rule.tokens, self.tokens),
+            (rule.backend, here.backend),
+            (rule.nodes, here.nodes),
+        ]
+        return (
+            all(wanted is None or found is None or wanted == found for wanted, found in pairs)
+            and (rule.world is None or here.world is None or here.world in rule.world)
+            and (rule.torch is None or is_version(here.torch, rule.torch))
+            and same_options(rule.options, self.options)
+        )
+
+    def _narrow(self, requirement: Requirement, here: Surroundings) -> Requirement:
+        """What the policy left open is now known."""
+        rule = requirement.rule
+        known = {
+            "world": (here.world,) if here.world else rule.world,
+            "tokens": self.tokens or rule.tokens,
+            "backend": here.backend or rule.backend,
+            "nodes": here.nodes or rule.nodes,
+            "torch": here.torch,
+        }
+        return replace(
+            requirement,
+            rule=rule.model_copy(update=known),
+            model=requirement.model or self.model,
+            shape=self.shape,
+            topology=here.topology or requirement.topology,
+            gpu=here.gpu,
+        )
+
+
+def _shape(model: str | None, geometry: Any) -> tuple[Shape, int | None]:
+    if (model is None) == (geometry is None):
+        raise UsageError("give either `model` or `geometry`: evidence for one shape says nothing of another")
+    source = geometry if model is None else read_model(str(model))
+    names = ("hidden", "experts", "top_k", "intermediate", "max_tokens")
+    sizes: list[Any] = [source.get(n) if isinstance(source, Mapping) else getattr(source, n, None) for n in names]
+    for name, size in zip(names, sizes, strict=True):
+        if not (isinstance(size, int) and size > 0) and (name, size) != ("max_tokens", None):
+            raise UsageError(f"the geometry's {name} is {size!r}, not a positive integer")
+    return (sizes[0], sizes[1], sizes[2], sizes[3]), sizes[4]
+
+
+def _spec_of(subject: type | str, policy: AnyPath) -> SubjectSpec:
+    if isinstance(subject, str):
+        try:
+            return parse(subject)
+        except UsageError:
+            return parse(subject, Path(policy).parent)
+    if not isinstance(subject, type):
+        raise UsageError(f"give the subject's class or its name, not a {type(subject).__name__}")
+    for name, target in BUILT_IN.items():
+        if target == f"{subject.__module__}:{subject.__qualname__}":
+            return parse(name)
+    try:
+        return parse(f"{_file_of(subject)}:{subject.__qualname__}")
+    except (TypeError, OSError):
+        raise UsageError(f"{subject.__qualname__} comes from no file; give its name as `--subject` takes it") from None
+
+
+def _file_of(cls: type) -> str:
+    try:
+        return inspect.getfile(cls)
+    except TypeError:  # loaded by path and never registered, so only its own methods know
+        for value in vars(cls).values():
+            if inspect.isfunction(value):
+                return inspect.getfile(inspect.unwrap(value))
+        raise
+
+
+def _rules_for(spec: SubjectSpec, policy: PolicyFile) -> list[Rule]:
+    """Those for this very file; or, where it was deployed apart from the policy, for a file of its name."""
+    exact, alike = [], []
+    for rule in policy.policy.require:
+        try:
+            listed = policy.subject(rule)
+            file, entry = listed.file, listed.entry
+        except UsageError:
+            file, _, entry = rule.subject.rpartition(":")
+        if entry == spec.entry and file == spec.file:
+            exact.append(rule)
+        elif entry == spec.entry and os.path.basename(file) == os.path.basename(spec.file):
+            alike.append(rule)
+    return exact or alike

@@ -1,0 +1,53 @@
+"""Hands the pure decision what it needs: the catalogue of gates, the state of the code, and the time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from epgate.gates.catalogue import ROUTINGS, modes
+from epgate.harness.admission.policy_file import PolicyFile
+from epgate.harness.admission.remedy import repeatable
+from epgate.harness.admission.shelf import Shelf
+from epgate.harness.binding.freshness import Checkout
+from epgate.harness.binding.places import PACKAGE
+from epgate.receipts.decision import Decision, Finding, judge
+from epgate.receipts.requirement import Evidence, Mode, Requirement
+from epgate.receipts.schema import Subject
+
+
+def decide(policy: PolicyFile, shelf: Shelf, root: Path | None = None) -> Decision:
+    """Judge every requirement of the policy. The shelf must have been read with the policy's keys."""
+    # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
+    package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
+    findings = []
+    for rule in policy.policy.require:
+        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, package=package)
+        evidence = gather(checkout, shelf)
+        findings += [find(requirement, evidence) for requirement in policy.requirements(rule)]
+    return Decision(tuple(findings), tuple(shelf.rejected))
+
+
+def gather(checkout: Checkout, shelf: Shelf) -> list[Evidence]:
+    if not shelf.checked:
+        raise ValueError("Receipts whose signatures were not checked are no evidence.")
+    return [
+        checkout.evidence(file, item.receipt) for file, item in shelf.opened.items() if checkout.is_about(item.receipt)
+    ]
+
+
+def find(requirement: Requirement, evidence: Sequence[Evidence]) -> Finding:
+    can_repeat = functools.partial(repeatable, requirement)
+    return judge(requirement, evidence, catalogue(requirement), datetime.now(UTC), can_repeat)
+
+
+def catalogue(requirement: Requirement) -> Callable[[Subject], list[Mode]]:
+    files = [digest for digest in requirement.routings if digest not in ROUTINGS]
+
+    def listed(subject: Subject) -> list[Mode]:
+        return [
+            Mode(mode.gate.name, mode.routing, mode.gate.direction, mode.on_ranks, mode.default_worlds, mode.barred_by)
+            for mode in modes(subject.kind or "", subject.limits, subject.features, requirement.device, files)
+        ]
+
+    return listed

@@ -1,0 +1,120 @@
+"""Reads a policy and the files that it names."""
+
+import itertools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
+from epgate.harness.binding import spec as specs
+from epgate.harness.binding.places import sha256_of
+from epgate.harness.errors import UsageError
+from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
+from epgate.harness.inputs.models import read_model
+from epgate.harness.signing import read_key
+from epgate.receipts import keys
+from epgate.receipts.errors import BadKey, BadPolicy
+from epgate.receipts.policy import Policy, Rule, parse_policy, unknown
+from epgate.receipts.requirement import Requirement, Shape
+from epgate.subjects.declaration import Kind, Limits, Reduction
+
+_SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True]
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    path: Path
+    policy: Policy
+    trusted: dict[Path, keys.PublicKey]  # one entry a key, however often it is listed
+
+    def locate(self, name: str) -> Path:
+        """Beside the policy, or else in the working directory."""
+        path = self.path.parent / os.path.expanduser(name)
+        return Path(name) if not path.exists() and os.path.exists(name) else path
+
+    def requirements(self, rule: Rule) -> list[Requirement]:
+        with reading(self.path):
+            routings = {self._routing(name): name for name in rule.routing or ()}
+            models = [(name, self._shape(name)) for name in rule.model] if rule.model else [(None, None)]
+        age = min(filter(None, (rule.max_age, self.policy.max_age)), default=None)
+        return [
+            Requirement(rule, device, model, shape, topology, gpu, routings, age)
+            for device, (model, shape), topology, gpu in itertools.product(
+                rule.device, models, rule.topology or (None,), rule.gpu or (None,)
+            )
+        ]
+
+    def subject(self, rule: Rule, root: Path | None = None) -> specs.SubjectSpec:
+        """With `root`, it is looked for in that checkout and nowhere else."""
+        folder = self.path.resolve().parent
+        bases = [folder, Path.cwd()]
+        if root is not None:
+            top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+            bases = [root / folder.relative_to(top), root]
+        errors = []
+        for base in bases:
+            try:
+                found = specs.parse(rule.subject, base)
+            except UsageError as error:
+                errors.append(str(error))
+                continue
+            if root is None or found.module or Path(found.file).is_relative_to(root.resolve()):
+                return found
+            errors.append(f"The subject {rule.subject!r} lies outside --root {root}.")
+        raise UsageError(f"{self.path}: {errors[0]}")
+
+    def _routing(self, name: str) -> str:
+        if name in ROUTINGS:
+            return name
+        if not self.locate(name).is_file():
+            raise UsageError(f"{unknown('routing', name, ROUTINGS)}, and there is no such file")
+        return sha256_of(self.locate(name))
+
+    def _shape(self, name: str) -> Shape:
+        model = read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent)
+        return model.hidden, model.experts, model.top_k, model.intermediate
+
+
+def read_policy(path: Path) -> PolicyFile:
+    """Raises `UsageError` unless every word of it is understood."""
+    with reading(path):
+        try:
+            policy = parse_policy(decode(read_bytes(path, MIB)))
+            for rule in policy.require:
+                _check_names(rule)
+        except BadPolicy as error:
+            raise UsageError(f"bad policy: {error}") from None
+        # Keys never come from the working directory, which may be the change that is being judged.
+        files = [path.parent / os.path.expanduser(name) for name in policy.trust]
+        return PolicyFile(path, policy, read_trusted(files))
+
+
+def read_trusted(files: list[Path]) -> dict[Path, keys.PublicKey]:
+    found: dict[Path, keys.PublicKey] = {}
+    for file in files:
+        try:
+            key = keys.read_public(read_key(file))
+        except BadKey as error:
+            raise UsageError(f"trusted key {file}: {error}") from None
+        if all(key.id != other.id for other in found.values()):
+            found[file] = key
+    return found
+
+
+def _check_names(rule: Rule) -> None:
+    for what, names, choices in (
+        ("gate", rule.gates or (), list(dict.fromkeys(gate.name for gate in GATES))),
+        ("limit in accept_limits", rule.accept_limits, _SWITCHES),
+        ("feature", rule.features, sorted(FEATURES)),
+        ("kind", filter(None, [rule.kind]), get_args(Kind)),
+        ("reduction", filter(None, [rule.reduction]), get_args(Reduction)),
+    ):
+        for name in names:
+            if name not in choices:
+                raise BadPolicy(unknown(what, name, choices))
+    try:
+        json.dumps(rule.options, allow_nan=False)
+    except ValueError:
+        raise BadPolicy(f"the options of {rule.subject} hold a number that is not finite") from None

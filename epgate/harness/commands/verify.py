@@ -1,0 +1,46 @@
+"""`epgate verify`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from epgate.harness.admission.judging import decide
+from epgate.harness.admission.policy_file import read_policy
+from epgate.harness.admission.remedy import Remedies
+from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.commands.inspect import AsJson, AsMarkdown, Receipts
+from epgate.harness.errors import Exit, UsageError
+from epgate.harness.views.ruling import Ruling
+
+_EXITS = {"passed": Exit.PASSED, "failed": Exit.FAILED, "not_measured": Exit.NOT_MEASURED}
+
+
+def verify(
+    receipts: Receipts,
+    policy: Annotated[Path, typer.Option(metavar="FILE", help="The trusted keys and the required modes.")],
+    root: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The checkout to judge, where the policy comes from another one."),
+    ] = None,
+    as_json: AsJson = False,
+    as_markdown: AsMarkdown = False,
+) -> None:
+    """Admit only if every required mode has a passing receipt, from a trusted key, for the code as it is now."""
+    if as_json and as_markdown:
+        raise UsageError("Only one of --json and --markdown can be printed.")
+    if root is not None and not root.is_dir():
+        raise UsageError(f"--root {root} is not a folder.")
+    rules = read_policy(policy)
+    shelf = read_receipts(receipts, list(rules.trusted.values()))
+    decision = decide(rules, shelf, root)
+    ruling = Ruling(decision, Remedies(rules, receipts, root).commands, len(shelf.opened))
+    if as_json:
+        typer.echo(json.dumps(ruling.as_json(), indent=2))
+    elif as_markdown:
+        typer.echo(ruling.as_markdown().encode())
+    else:
+        ruling.show(Console())
+    raise typer.Exit(_EXITS[decision.verdict])

@@ -1,0 +1,38 @@
+"""Receipts as JUnit XML, for a CI system's test report."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+from epgate.harness.binding.privacy import scrub
+from epgate.harness.views.text import inert
+from epgate.receipts.coverage import describe_setting, describe_subject
+from epgate.receipts.schema import Receipt
+
+
+def write_junit(receipts: Iterable[Receipt], path: Path | str) -> None:
+    """A suite for each receipt, a case for each mode. Not measured is an error: CI shows a skip as green."""
+    top = Element("testsuites", name="epgate")
+    for receipt in receipts:
+        name = _clean(f"{describe_subject(receipt)}, world {receipt.setting.world}")
+        suite = SubElement(top, "testsuite", name=name, timestamp=receipt.created.isoformat(timespec="seconds"))
+        properties = SubElement(suite, "properties")
+        for key, value in (("setting", describe_setting(receipt)), ("seed", str(receipt.seed))):
+            SubElement(properties, "property", name=key, value=_clean(value))
+        for result in receipt.results:
+            case = SubElement(suite, "testcase", classname=name, name=_clean(f"{result.gate}[{result.routing}]"))
+            if (reason := receipt.explain(result)) is not None:
+                outcome = receipt.outcome(result)
+                tag, prefix = ("failure", "") if outcome == "failed" else ("error", "not measured: ")
+                problem = SubElement(case, tag, type=outcome, message=prefix + _clean(reason).partition("\n")[0])
+                problem.text = _clean(reason + (f"\n\nRerun: {result.rerun}" if result.rerun else ""))
+    for element in (top, *top):
+        for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    indent(top)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    ElementTree(top).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def _clean(text: str) -> str:
+    return inert(scrub(text))

@@ -1,0 +1,1 @@
+"""Receipts and decisions for people. Every string from a receipt is untrusted text. No torch."""

@@ -1,0 +1,294 @@
+"""The admission decision. It reads no file and no clock."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from epgate.receipts.requirement import Evidence, Mode, Requirement, routing_of
+from epgate.receipts.schema import Receipt, Result, Subject, Verdict, worst
+
+Catalogue = Callable[[Subject], Sequence[Mode]]
+Key = tuple[int, str, str]  # world, gate, routing
+
+CLOCK_SKEW = timedelta(minutes=10)
+NO_RECEIPT = "no receipt"
+# Where these two bar no mode, they do not concern the subject. Any other limit may have weakened a gate.
+_LOCAL_LIMITS = ("backward", "inactive_slots")
+
+
+@dataclass(frozen=True)
+class Failure:
+    source: str
+    receipt: Receipt
+    result: Result
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A required mode with no pass. Until a receipt says what kind the subject is, gate and routing are None."""
+
+    world: int | None
+    mode: Mode | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the evidence says of one requirement."""
+
+    requirement: Requirement
+    passed: tuple[tuple[int, Mode], ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    objections: tuple[str, ...] = ()  # what no further measurement can mend
+    failures: tuple[Failure, ...] = ()
+    notes: tuple[str, ...] = ()
+    basis: tuple[Evidence, ...] = ()  # the receipts of the one setting that was judged
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.failures:
+            return "failed"
+        return "passed" if self.passed and not self.gaps and not self.objections else "not_measured"
+
+
+@dataclass(frozen=True)
+class Decision:
+    findings: tuple[Finding, ...]
+    rejected: tuple[tuple[str, str], ...] = ()  # file, why
+
+    @property
+    def verdict(self) -> Verdict:
+        """A rejected file denies even beside enough good ones: it may be a failure that someone damaged."""
+        return "failed" if self.rejected else worst(finding.verdict for finding in self.findings)
+
+    @property
+    def admitted(self) -> bool:
+        return self.verdict == "passed"
+
+
+def judge(
+    requirement: Requirement,
+    evidence: Sequence[Evidence],
+    catalogue: Catalogue,
+    now: datetime,
+    repeatable: Callable[[Receipt], bool] = lambda receipt: True,
+) -> Finding:
+    """Admit if one setting has a pass for every required mode, and no matching setting has a failure.
+
+    `repeatable` only chooses whose gaps to report: those of a setting that the user can measure again.
+    """
+    current = [item for item in evidence if item.stale is None]
+    usable = [
+        item
+        for item in current
+        if item.receipt.subject.kind
+        and not _expired(item.receipt, requirement, now)
+        and not requirement.mismatch(item.receipt, links=item.receipt.setting.world > 1)
+    ]
+    options = [_cover(requirement, group, catalogue) for group in _settings(usable)]
+    options = [o for o in options if o.verdict == "passed" or (o.passed and repeatable(o.basis[0].receipt))]
+    if options:
+        best = min(options, key=lambda option: (option.verdict != "passed", len(option.objections), len(option.gaps)))
+    else:
+        best = _uncovered(requirement, evidence, catalogue)
+    if best.gaps:
+        reasons = _reasons(requirement, evidence, best.basis, now)
+        gaps = (
+            replace(gap, why=reasons.get(_key(gap.world, gap.mode), NO_RECEIPT)) if gap.world and gap.mode else gap
+            for gap in best.gaps
+        )
+        best = replace(best, gaps=tuple(gaps))
+    failures, elsewhere = _failures(requirement, current, catalogue)
+    failed = {(f.receipt.setting.world, f.result.gate, routing_of(f.result)) for f in failures}
+    notes = list(best.notes)
+    if elsewhere:
+        notes.append(f"this code also has {elsewhere} failed result(s) in modes that this requirement leaves out")
+    return replace(
+        best,
+        passed=tuple(item for item in best.passed if _key(*item) not in failed),
+        gaps=tuple(gap for gap in best.gaps if not (gap.world and gap.mode and _key(gap.world, gap.mode) in failed)),
+        failures=tuple(failures),
+        notes=tuple(notes),
+    )
+
+
+def _key(world: int, mode: Mode) -> Key:
+    return world, mode.gate, mode.routing
+
+
+def _expired(receipt: Receipt, requirement: Requirement, now: datetime) -> str | None:
+    if requirement.max_age is None:
+        return None
+    age = now - receipt.created
+    if age < -CLOCK_SKEW:
+        return f"stale: it is dated in the future ({receipt.created:%Y-%m-%d %H:%M %Z}), so its age is unknown"
+    if age > requirement.max_age:
+        return f"stale: it is older than the policy's max_age (measured {receipt.created:%Y-%m-%d %H:%M %Z})"
+    return None
+
+
+def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
+    """Sets of receipts that may add up: they differ in world, seed and machine, but in nothing that is a mode."""
+    alike: dict[object, dict[object, list[Evidence]]] = {}
+    for item in evidence:
+        subject, setting = item.receipt.subject, item.receipt.setting
+        declared = (subject.kind, subject.reduction, repr(sorted(subject.limits.items())), frozenset(subject.features))
+        # One process has no links, so its receipt may join those of any topology.
+        links = (setting.topology, setting.backend) if setting.world > 1 else None
+        sizes = tuple((vars(setting.geometry) | {"experts": item.nominal_experts or setting.geometry.experts}).values())
+        variants = alike.setdefault((declared, sizes, setting.gpu, setting.wire), {})
+        variants.setdefault((links, subject.code.libraries), []).append(item)
+    groups = {}
+    for variants in alike.values():
+        for first in variants.values():
+            group: list[Evidence] = []
+            parts: dict[str, object] = {}
+            for items in (first, *(other for other in variants.values() if other is not first)):
+                own = _parts(items[0].receipt)
+                if all(parts.get(name, value) == value for name, value in own.items()):
+                    parts |= own
+                    group += items
+            groups[frozenset(map(id, group))] = sorted(group, key=lambda item: -item.receipt.setting.world)
+    return list(groups.values())
+
+
+def _parts(receipt: Receipt) -> dict[str, object]:
+    setting = receipt.setting
+    links: dict[str, object] = {"": (setting.topology, setting.backend)} if setting.world > 1 else {}
+    return links | {library.name: library for library in receipt.subject.code.libraries}
+
+
+def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue) -> Finding:
+    subject = group[0].receipt.subject
+    required, objections, notes = _required(requirement, subject, catalogue(subject))
+    if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
+        group = [item for item in group if not requirement.mismatch(item.receipt)]
+    passes = {
+        (item.receipt.setting.world, result.gate, routing_of(result))
+        for item in group
+        if item.receipt.complete
+        for result in item.receipt.results
+        if result.outcome == "passed"
+    }
+    used = [library.name for item in group for library in item.receipt.subject.code.libraries]
+    objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
+    for name in sorted({name for item in group for name in item.unchecked}):
+        notes.append(f"{name} is not installed here, so it was not checked here")
+    return Finding(
+        requirement,
+        passed=tuple(item for item in required if _key(*item) in passes),
+        gaps=tuple(Gap(*item, NO_RECEIPT) for item in required if _key(*item) not in passes),
+        objections=tuple(objections),
+        notes=tuple(notes),
+        basis=tuple(group),
+    )
+
+
+def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue: Catalogue) -> Finding:
+    """Nothing counts. The best receipt at hand still tells which modes to list."""
+    known = [item for item in evidence if item.receipt.subject.kind]
+    if not known:
+        why = NO_RECEIPT
+        if evidence:
+            last = max(evidence, key=lambda item: (item.stale is None, item.receipt.created))
+            said = next(filter(None, map(last.receipt.explain, last.receipt.results)), NO_RECEIPT)
+            why = f"stale: {last.stale}" if last.stale else said
+        return Finding(requirement, gaps=tuple(Gap(world, None, why) for world in requirement.rule.world or (None,)))
+    last = max(known, key=lambda item: (item.stale is None, item.receipt.created))
+    required, objections, _ = _required(requirement, last.receipt.subject, catalogue(last.receipt.subject))
+    gaps = tuple(Gap(*item, NO_RECEIPT) for item in required)
+    if last.stale:  # the code may declare otherwise by now
+        unknown = tuple(Gap(world, None, f"stale: {last.stale}") for world in requirement.rule.world or (None,))
+        return Finding(requirement, gaps=unknown if objections or not gaps else gaps)
+    return Finding(requirement, gaps=gaps, objections=tuple(objections))
+
+
+def _required(
+    requirement: Requirement, subject: Subject, modes: Sequence[Mode]
+) -> tuple[list[tuple[int, Mode]], list[str], list[str]]:
+    """The modes to show a pass for, the objections to what the subject declares, and notes."""
+    rule = requirement.rule
+    objections = [
+        f"it declares {name} {found!r}, and the policy requires {wanted!r}"
+        for name, wanted, found in (("kind", rule.kind, subject.kind), ("reduction", rule.reduction, subject.reduction))
+        if wanted not in (None, found)
+    ]
+    objections += [
+        f"it does not declare the feature {name!r}" for name in rule.features if name not in subject.features
+    ]
+    selected = [mode for mode in modes if requirement.selects(mode.gate, mode.routing, mode.direction)]
+    open_modes = [mode for mode in selected if mode.barred_by is None]
+    limits = {mode.barred_by for mode in selected if mode.barred_by}
+    barring = {mode.barred_by for mode in modes}
+    for name, value in subject.limits.items():
+        if value is False and name not in _LOCAL_LIMITS and name not in barring:
+            limits.add(name)
+    for name in sorted(limits - set(rule.accept_limits)):
+        objections.append(
+            f"it declares the limit {name} = False, and what lies past a limit is never admitted; "
+            f'to admit the rest, add accept_limits = ["{name}"] to the policy'
+        )
+    notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & {*rule.accept_limits})]
+    # What the policy names outright must be measured, whatever limits it accepts.
+    for part, names in (("gate", rule.gates), ("routing", requirement.routings), ("direction", rule.direction)):
+        for name in names or ():
+            if not any(getattr(mode, part) == name for mode in open_modes):
+                shown = requirement.routings.get(name, name)
+                barred = next((mode.barred_by for mode in selected if getattr(mode, part) == name), None)
+                cause = f"lies past its declared limit {barred}" if barred else f"has no mode for this {subject.kind}"
+                narrowed = "" if barred else " among the gates, routings and directions that the policy selects"
+                objections.append(f"the required {part} {shown} {cause}{narrowed}")
+    if not open_modes and not objections:
+        objections.append(f"no gate applies to this {subject.kind}")
+    return [(world, mode) for mode in open_modes for world in _worlds(requirement, mode)], objections, notes
+
+
+def _worlds(requirement: Requirement, mode: Mode) -> tuple[int, ...]:
+    return (mode.on_ranks and requirement.rule.world) or mode.default_worlds
+
+
+def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: Catalogue) -> tuple[list[Failure], int]:
+    """Those that deny, and how many others there are. A failure does not expire, and needs no complete run."""
+    found, elsewhere = [], 0
+    for item in current:
+        receipt, setting = item.receipt, item.receipt.setting
+        failed = [result for result in receipt.results if result.verdict == "failed"]
+        if not failed:
+            continue
+        started = setting.topology is not None
+        matches = not requirement.mismatch(receipt, links=started and setting.world > 1)
+        on_ranks = {mode.gate: mode.on_ranks for mode in catalogue(receipt.subject)}
+        for result in failed:
+            alone = not on_ranks or (setting.world == 1 and not on_ranks.get(result.gate, all(on_ranks.values())))
+            world = alone or requirement.rule.world is None or setting.world in requirement.rule.world
+            # A crash outside any gate, on loading or at teardown, cannot be narrowed away.
+            chosen = result.gate not in on_ranks or requirement.selects(
+                result.gate, routing_of(result), result.direction
+            )
+            if matches and world and chosen:
+                found.append(Failure(item.source, receipt, result))
+            else:
+                elsewhere += 1
+    return found, elsewhere
+
+
+def _reasons(
+    requirement: Requirement, evidence: Sequence[Evidence], basis: Sequence[Evidence], now: datetime
+) -> dict[Key, str]:
+    """For each mode, why the receipt that came closest does not count."""
+    judged = set(map(id, basis))
+    ranked: list[tuple[int, Receipt, str | None]] = []
+    for item in evidence:
+        receipt = item.receipt
+        if other := requirement.mismatch(receipt):
+            ranked.append((0 if item.stale else 1, receipt, f"measured only in another setting: {other}"))
+        elif old := (item.stale and f"stale: {item.stale}") or _expired(receipt, requirement, now):
+            ranked.append((2, receipt, old))
+        else:
+            ranked.append((4 if id(item) in judged else 3, receipt, None))
+    apart = "measured only in another setting (geometry, topology, GPU or library), and settings do not add up"
+    return {
+        (receipt.setting.world, result.gate, routing_of(result)): why or receipt.explain(result) or apart
+        for _, receipt, why in sorted(ranked, key=lambda entry: (entry[0], entry[1].created))
+        for result in receipt.results
+    }
