@@ -16,11 +16,12 @@ class Backend:
         module, about = self._load() if native else (None, "native code is switched off")
         self.native = f"native, on {about}"
         self.fallback = f"PyTorch fallback ({about})" if module is None else "PyTorch"
-        on_gpu = module is not None and device.type == "cuda"
         self.route: Any = None if module is None else module.route
         self.grouped_rows: Any = None if module is None else module.grouped_rows
-        self.grouped_weight: Any = module.grouped_weight if on_gpu else None
-        self.swiglu_backward: Any = module.swiglu_backward if on_gpu else None
+        # On the CPU these two are PyTorch's either way.
+        gpu = module if device.type == "cuda" else None
+        self.grouped_weight: Any = None if gpu is None else gpu.grouped_weight
+        self.swiglu_backward: Any = None if gpu is None else gpu.swiglu_backward
 
     def _load(self) -> tuple[Any, str]:
         if self.device.type == "cuda" and (

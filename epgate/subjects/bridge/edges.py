@@ -55,23 +55,33 @@ class Carrier(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_carried: Tensor) -> tuple[Tensor, None]:
-        return _by_slot(d_carried, *ctx.saved_tensors, ctx.shape), None
+        (source,) = ctx.saved_tensors
+        return _by_slot(d_carried, source, ctx.shape), None
 
 
 class Down(torch.autograd.Function):
     """z -> the weighted sum for each received row. `scores` is the source tensor itself, or the carrier's [P]."""
 
     @staticmethod
-    def forward(ctx: Any, _z: Tensor, scores: Tensor, weight: Tensor, bridge: "Bridge", meta: Metadata) -> Tensor:
+    def forward(
+        ctx: Any,
+        _z: Tensor,
+        scores: Tensor,
+        weight: Tensor,
+        bridge: "Bridge",
+        meta: Metadata,
+        both: tuple[Tensor, Tensor],
+    ) -> Tensor:
         ctx.save_for_backward(weight, *meta)
-        ctx.bridge, ctx.owner, ctx.direct = bridge, weight, scores.dim() == 2
+        ctx.bridge, ctx.owners, ctx.direct = bridge, both, scores.dim() == 2
         rows = multiply_rows(bridge.backend, Rows(meta.post), groups_of(meta), weight)
         by_slot = scores if ctx.direct else _by_slot(scores, meta.source, meta.slot_to_row.shape)
         return canonical_combine_v1(rows, meta.slot_to_row, by_slot, admitted=True)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None, None]:
+        ctx.bridge._check_main_grads(*ctx.owners)
         weight, *saved = ctx.saved_tensors
         meta, backend = Metadata(*saved), ctx.bridge.backend
         groups, upstream = groups_of(meta), Rows(d_out.resolve_neg().contiguous(), meta.gather)
@@ -79,8 +89,8 @@ class Down(torch.autograd.Function):
         d_pre, weighted_post, d_scores = swiglu_backward(backend, d_post, meta, ctx.direct)
         d_weight = None
         if ctx.needs_input_grad[2]:
-            d_weight = ctx.bridge._weight_gradient("w_down", ctx.owner, upstream, Rows(weighted_post), groups)
-        return d_pre, d_scores, d_weight, None, None
+            d_weight = ctx.bridge._weight_gradient("w_down", ctx.owners[1], upstream, Rows(weighted_post), groups)
+        return d_pre, d_scores, d_weight, None, None, None
 
 
 def _by_slot(by_route: Tensor, source: Tensor, shape: torch.Size) -> Tensor:

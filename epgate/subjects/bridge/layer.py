@@ -94,10 +94,10 @@ class Bridge:
         meta = self.gated(x, ids, scores, w_gate_up, counts)
         # What the gated GEMM does not need is checked while it runs.
         require("w_down", w_down, torch.bfloat16, (len(w_gate_up), x.shape[1], meta.post.shape[1]), self.device)
-        for name, weight in (("w_gate_up", w_gate_up), ("w_down", w_down)):
-            self._main_grad(name, weight)
-        z = Up.apply(x, w_gate_up, self, meta)
-        out = Down.apply(z, self._router_edge(scores, meta), w_down, self, meta)
+        self._check_main_grads(w_gate_up, w_down)
+        z = Up.apply(x, w_gate_up, self, meta)  # type: ignore[no-untyped-call]
+        edge = self._router_edge(scores, meta)
+        out = Down.apply(z, edge, w_down, self, meta, (w_gate_up, w_down))  # type: ignore[no-untyped-call]
         return Stages(out, z, meta)
 
     def gated(
@@ -196,8 +196,13 @@ class Bridge:
         """The tensor that the down projection gives dscore to."""
         direct = scores.is_contiguous() and not self.carrier
         self.backend.ran("router scores", "direct edge" if direct else "carrier")
-        edge: Tensor = scores if direct else Carrier.apply(scores, meta)
+        edge: Tensor = scores if direct else Carrier.apply(scores, meta)  # type: ignore[no-untyped-call]
         return edge
+
+    def _check_main_grads(self, w_gate_up: Tensor, w_down: Tensor) -> None:
+        """Both together, so that a bad one is refused before the other is written."""
+        self._main_grad("w_gate_up", w_gate_up)
+        self._main_grad("w_down", w_down)
 
     def _main_grad(self, name: str, weight: Tensor) -> Tensor | None:
         main_grad: Tensor | None = getattr(weight, "main_grad", None)
