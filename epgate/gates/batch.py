@@ -77,3 +77,17 @@ def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Ba
         outputs=fields.table(terms),
         row_grads=fields.table((terms.float() * weights.log2().floor().exp2().nan_to_num(1)[:, :, None]).bfloat16()),
     )
+
+
+def sharp_batch(scene: Scene, routes: Routes | None = None) -> Batch:
+    """The data that hides least: exact for a free order, and for a declared program half witnesses, half noise."""
+    if scene.declared.reduction == "any_order":
+        return exact_batch(scene, routes)
+    plain = random_batch(scene, routes)
+    crafted = witness_batch(scene, "cancelling", plain.routes)
+    even = torch.arange(len(plain.weights)) % 2 == 0
+    return replace(
+        plain,
+        weights=torch.where(even[:, None], crafted.weights, plain.weights),
+        outputs=fields.either(even, crafted.outputs, plain.outputs),
+    )

@@ -25,8 +25,12 @@ class Case:
     geometry: Geometry
     draw: Draw
     params: dict[str, Any] = field(default_factory=dict)
-    # Also run at another world, and require the same `trial.facts` there.
+    # Its `trial.facts` must also be the same at every other world of the run.
     across_worlds: bool = False
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Case":
+        return cls(**{**data, "geometry": Geometry(**data["geometry"]), "draw": Draw(**data["draw"])})
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ class Setting:
         if limits.widths:
             return min((width for width in limits.widths if width >= wanted), default=max(limits.widths))
         return -(-wanted // limits.width_multiple) * limits.width_multiple
+
+    def tokens(self, wanted: int) -> int:
+        """`wanted` tokens a rank, or the declared most."""
+        return min(wanted, self.declared.limits.max_tokens or wanted)
 
     def experts(self, wanted: int) -> int:
         """The nearest expert count at or above `wanted` that the world divides."""

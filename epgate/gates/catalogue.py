@@ -36,6 +36,8 @@ class Gate:
 
 _MOVERS: tuple[Kind, ...] = ("transport", "combine")
 _EVEN = ("balanced",)
+_REDUNDANT: tuple[Kind, ...] = ("redundant",)
+_SKEWED = ("skewed",)
 
 # In running order: the gates whose failures are easiest to read come first.
 # fmt: off
@@ -44,8 +46,71 @@ GATES = [
     Gate("row-order", ("combine",), "delivery", "Is the sum right in any row order, among poisoned padding?"),
     Gate("arithmetic", _MOVERS, "arithmetic", "Is it the declared program, and no neighbour of it?", _EVEN),
     Gate("gradients", _MOVERS, "gradients", "Is every gradient right, element by element?", direction="backward"),
+    Gate("admission", ("combine",), "admission", "Is each breach of delivery refused?", _EVEN, feature="admission"),
+    Gate("swiglu", ("transport",), "swiglu", "With real experts, does it match the unsharded layer?"),
+    Gate("rerun", _MOVERS, "rerun", "Does the same input give the same bytes?", needs="deterministic"),
+    Gate("payload", _MOVERS, "payload", "Does every bit pattern survive, and does NaN stay where it is?",
+         ("balanced", "dropped-slots")),
+    Gate("shapes", _MOVERS, "shapes", "Are wrong shapes and dtypes refused?", _EVEN),
+    Gate("right-or-refused", _MOVERS, "right_or_refused", "Is unusual input either right or refused?", _EVEN),
+    Gate("collective-refusal", ("transport",), "collective_refusal", "Does one rank's refusal reach its peers?", _EVEN,
+         feature="collective-refusal"),
+    Gate("boundaries", _MOVERS, "boundaries", "Is it right on both sides of tile and integer limits?",
+         ("balanced", "hot-expert", "uneven")),
+    Gate("invariance", _MOVERS, "invariance", "Do a token's bytes ignore its neighbours, position and rank?",
+         ("uneven",), needs="batch_invariant"),
+    Gate("world-invariance", ("transport",), "world_invariance", "Do a token's bytes ignore the world size?", _EVEN,
+         needs="world_invariant"),
+    Gate("sequence", _MOVERS, "sequence", "Does one instance stay right over many unlike calls?", ("uneven",)),
+    Gate("reopen", _MOVERS, "reopen", "Do instances stay apart, and work after another is closed?", _EVEN),
+    Gate("microbatches", _MOVERS, "microbatches", "Are gradients right after later calls, and under recompute?",
+         ("balanced", "uneven", "starved-rank"), direction="backward"),
+    Gate("in-flight", ("transport",), "in_flight", "Can several dispatches wait for their combines?", ("uneven",),
+         feature="in-flight"),
+    Gate("large-offsets", ("combine",), "large_offsets", "Is it right past 2^31 elements?", _EVEN, device="cuda"),
+    Gate("graph-replay", ("combine",), "graph_replay", "Does a CUDA graph of it follow new data and routing?", _EVEN,
+         feature="cuda-graph", device="cuda"),
+    Gate("scales", ("transport",), "scales", "Are FP8 data and scale bytes exact at the edges?", (*_EVEN, "uneven"),
+         feature="fp8"),
+    Gate("delayed-stream", ("transport",), "delayed_stream", "Is it right when a CUDA stream lags?", _EVEN,
+         device="cuda"),
+    Gate("scale-carrier", ("experts",), "bridge.scale_carrier", "Does every E8M0 byte survive packing?", _EVEN,
+         feature="scale-carrier"),
+    Gate("metadata", ("experts",), "bridge.metadata", "Do native and fallback metadata equal the oracle's?",
+         feature="metadata"),
+    Gate("prepared-launch", ("experts",), "bridge.prepared_launch", "Does each call bind its own tensors and stream?",
+         _EVEN, feature="prepared-launch"),
+    Gate("router-edge", ("experts",), "bridge.router_edge", "Is the direct score gradient the carrier path's?",
+         (*_EVEN, "empty-experts", "all-empty", "dropped-slots"), direction="backward", feature="router-edge"),
+    Gate("plan", _REDUNDANT, "redundant.plan", "Are routes conserved, ranks balanced, and listed slots used?"),
+    Gate("slots", _REDUNDANT, "redundant.slots", "Does each slot equal its source, and does compute read the slot?"),
+    Gate("few-slots", _REDUNDANT, "redundant.few_slots", "Is it right with fewer slots than borrowed experts?",
+         ("starved-rank",), needs="fewer_slots"),
+    Gate("gradients", _REDUNDANT, "redundant.gradients", "Do replica gradients reach home once, leaving slots clear?",
+         direction="backward"),
+    Gate("swiglu", _REDUNDANT, "redundant.swiglu", "With real experts, does it match the unsharded layer?", _SKEWED),
+    Gate("arithmetic", _REDUNDANT, "redundant.arithmetic", "Is it the declared program, and no neighbour of it?",
+         _SKEWED),
+    Gate("payload", _REDUNDANT, "redundant.payload", "Does every bit pattern survive, and does NaN stay where it is?",
+         _SKEWED),
+    Gate("shapes", _REDUNDANT, "redundant.shapes", "Are wrong shapes and dtypes refused?", _EVEN),
+    Gate("weight-contract", _REDUNDANT, "redundant.weight_contract", "Are weights outside the contract refused?",
+         _EVEN),
+    Gate("right-or-refused", _REDUNDANT, "redundant.right_or_refused", "Is unusual input either right or refused?",
+         _SKEWED),
+    Gate("boundaries", _REDUNDANT, "redundant.boundaries", "Is it right on both sides of tile and integer limits?",
+         _SKEWED),
+    Gate("invariance", _REDUNDANT, "redundant.invariance", "Do a token's bytes ignore the plan?", ("uneven",),
+         needs="batch_invariant"),
+    Gate("sequence", _REDUNDANT, "redundant.sequence", "Does one instance stay right over many unlike calls?",
+         ("uneven",)),
+    Gate("lifetime", _REDUNDANT, "redundant.lifetime", "Is its buffer destroyed once, and kept if that fails?", _EVEN,
+         needs="buffer"),
 ]
 # fmt: on
+
+# Those with gates of their own, and those that make other gates stricter.
+FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients", "cleanup-registry", "main-grad"}
 
 
 @dataclass(frozen=True)

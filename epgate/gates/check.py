@@ -64,14 +64,14 @@ class Checker:
         self.findings.append(Finding(stage, message, self.step))
 
     def that(self, stage: str, holds: bool, otherwise: str, comparison: str = "property") -> bool:
-        self._count(comparison, 1)
+        self.count(comparison, 1)
         if not holds:
             self.fail(stage, otherwise)
         return holds
 
     def tensor(self, stage: str, what: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> TypeGuard[Tensor]:
         """Whether the subject returned a tensor of this shape and dtype, on the device under test."""
-        self._count("shape", 1)
+        self.count("shape", 1)
         if not isinstance(got, Tensor):
             self.fail(stage, f"{what} is {type(got).__name__}, required a {dtype} tensor {list(shape)}")
             return False
@@ -99,7 +99,7 @@ class Checker:
         if got.shape != want.shape or got.dtype != want.dtype:
             problem = f"{what} is {got.dtype} {list(got.shape)}, required {want.dtype} {list(want.shape)}"
             return self.that(stage, False, problem, "shape")
-        self._count("bits", want.numel())
+        self.count("bits", want.numel())
         if torch.equal(raw(got), raw(want)):
             return True
         got, want = got.detach().cpu(), want.detach().cpu()
@@ -126,7 +126,7 @@ class Checker:
         """
         if got.shape != exact.shape:
             return self.that(stage, False, f"{what} is {list(got.shape)}, required {list(exact.shape)}", "shape")
-        self._count("bound" if isinstance(slack, Tensor) or slack else "exact", exact.numel())
+        self.count("bound" if isinstance(slack, Tensor) or slack else "exact", exact.numel())
         got, exact = got.detach().cpu(), exact.cpu()
         slack = torch.as_tensor(slack, dtype=exact.dtype).cpu().nan_to_num(0.0, 0.0)
         low, high = (exact - slack).to(got.dtype), (exact + slack).to(got.dtype)
@@ -139,7 +139,7 @@ class Checker:
 
         return self._report(stage, what, got, ~(inside | (got.isnan() & exact.isnan())), required, where, explain)
 
-    def _count(self, comparison: str, elements: int) -> None:
+    def count(self, comparison: str, elements: int) -> None:
         self.elements += elements
         if elements:
             self.comparisons.add(comparison)

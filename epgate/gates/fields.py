@@ -70,6 +70,11 @@ def table(rows: Tensor) -> Field:
     ]
 
 
+def either(chosen: Tensor, first: Field, second: Field) -> Field:
+    """`first` for the tokens that are `chosen` [G], and `second` for the rest."""
+    return lambda tokens, slots: torch.where(chosen[tokens][:, None], first(tokens, slots), second(tokens, slots))
+
+
 def stamped(inner: Field) -> Field:
     def field(tokens: Ints, slots: Ints) -> Tensor:
         rows = inner(tokens, slots)
@@ -82,7 +87,7 @@ def stamped(inner: Field) -> Field:
 
 
 def poisoned(inner: Field, every: int) -> Field:
-    """Every `every`-th token is NaN and infinities past its stamp, starting with token 0."""
+    """Every `every`-th token is NaN and infinities, starting with token 0."""
 
     def field(tokens: Ints, slots: Ints) -> Tensor:
         rows = inner(tokens, slots)
@@ -91,3 +96,7 @@ def poisoned(inner: Field, every: int) -> Field:
         return rows
 
     return field
+
+
+def positive(inner: Field) -> Field:
+    return lambda tokens, slots: inner(tokens, slots).abs()

@@ -81,6 +81,11 @@ class Trial:
         except BaseException as error:
             raise SubjectError(stage, error) from error
 
+    def settle(self, stage: str) -> None:
+        """Wait for the GPU, so that a kernel's fault surfaces here and not in some later call."""
+        if self.device.type == "cuda":
+            self.call(stage, torch.cuda.synchronize, self.device)
+
     def open(self, geometry: Geometry | None = None) -> Any:
         """A new instance of the subject. It is closed after the case unless the gate closes it first."""
         group = (self.group,) if self.declared.kind in DISTRIBUTED else ()

@@ -5,33 +5,15 @@ FP32 [N,H/128], or for "fp8_ue8m0" exponent bytes packed four to an int32, first
 Here such a row is one string of bytes: the data, then the scales.
 """
 
-import numpy as np
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
-from epgate.gates.fields import Field
-from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
 from epgate.oracles import fp8
 
-_STAMP_BITS = 24
 _NAN = 0x7F
-
-
-def legible(wire: str, x: Field) -> Field:
-    """Tokens that can still be told apart on this wire. Only signs are sure to outlast FP8, so they hold the stamp."""
-    if wire == "bf16":
-        return x
-
-    def field(tokens: Ints, slots: Ints) -> Tensor:
-        rows = x(tokens, slots).clone()
-        rows[:, : fp8.GROUP] = rows[:, : fp8.GROUP].nan_to_num(1.0, 2.0, -2.0)
-        width = min(_STAMP_BITS, rows.shape[1])
-        signs = torch.from_numpy(1 - 2 * (tokens[:, None] >> np.arange(width) & 1))
-        rows[:, :width] = rows[:, :width].copysign(signs.to(rows.dtype))
-        return rows
-
-    return field
 
 
 def encode(wire: str, x: Tensor) -> Tensor:
@@ -69,6 +51,24 @@ def arrived(trial: Trial, rows: object, count: int) -> Tensor | None:
     return _joined(codes, scales, spoilt, hidden)
 
 
+def values(wire: str, rows: Any) -> Tensor:
+    """The BF16 [N,H] that an expert makes of rows which `arrived` has accepted."""
+    if wire == "bf16":
+        return cast(Tensor, rows)
+    data, scales = (part.detach().cpu() for part in rows)
+    if wire == "fp8_ue8m0":
+        scales = torch.exp2(_bytes(scales).flatten(1).float() - 127)
+    return _decoded(data, scales)
+
+
+def as_sent(wire: str, x: Tensor) -> Tensor:
+    """The `values` that finite tokens `x` must arrive with."""
+    if wire == "bf16":
+        return x
+    codes, scales = fp8.cast(_grouped(x), power_of_two=wire != "fp8")
+    return _decoded(codes.flatten(1)[:, : x.shape[1]].view(torch.float8_e4m3fn), scales)
+
+
 def name_column(wire: str, hidden: int, column: int) -> str:
     """A place in `encode`'s form."""
     if wire == "bf16":
@@ -84,6 +84,10 @@ def name_column(wire: str, hidden: int, column: int) -> str:
 def _grouped(rows: Tensor) -> Tensor:
     groups = -(-rows.shape[1] // fp8.GROUP)
     return torch.nn.functional.pad(rows, (0, groups * fp8.GROUP - rows.shape[1])).reshape(len(rows), groups, fp8.GROUP)
+
+
+def _decoded(data: Tensor, scales: Tensor) -> Tensor:
+    return (data.float() * scales.repeat_interleave(fp8.GROUP, dim=1)[:, : data.shape[1]]).bfloat16()
 
 
 def _bytes(scales: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The admission decision. It reads no file and no clock."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -223,10 +224,10 @@ def _required(
     for name, value in subject.limits.items():
         if value is False and name not in _LOCAL_LIMITS and name not in barring:
             limits.add(name)
-    for name in sorted(limits - set(rule.accept_limits)):
+    if refused := sorted(limits - set(rule.accept_limits)):
         objections.append(
-            f"it declares the limit {name} = False, and what lies past a limit is never admitted; "
-            f'to admit the rest, add accept_limits = ["{name}"] to the policy'
+            f"it declares {' and '.join(refused)} = False, and what lies past a limit is never admitted; "
+            f"to admit the rest, set accept_limits = {json.dumps([*rule.accept_limits, *refused])} in the policy"
         )
     notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & {*rule.accept_limits})]
     # What the policy names outright must be measured, whatever limits it accepts.

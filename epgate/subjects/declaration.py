@@ -1,8 +1,8 @@
 """What a subject says of itself in class attributes: its kind, its arithmetic and its limits."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from epgate.subjects.protocols import Geometry
 
@@ -16,7 +16,7 @@ METHODS: dict[Kind, tuple[str, ...]] = {
     "experts": ("forward",),
     "wgrad": ("accumulate",),
     "layer": ("forward",),
-    "redundant": ("dispatch", "combine"),
+    "redundant": ("load", "weight_rows", "dispatch", "prefetch", "compute", "combine"),
 }
 
 
@@ -30,6 +30,8 @@ class Limits(BaseModel):
     deterministic: bool = True
     batch_invariant: bool = True
     world_invariant: bool = True
+    fewer_slots: bool = True  # redundant experts: the constructor takes `slots`
+    buffer: bool = True  # redundant experts: it has a `buffer` to destroy
     devices: tuple[Literal["cpu", "cuda"], ...] | None = None
     worlds: tuple[PositiveInt, ...] | None = None
     widths: tuple[PositiveInt, ...] | None = None
@@ -41,14 +43,14 @@ class Limits(BaseModel):
     max_local_experts: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
 
-    def excludes(self, geometry: Geometry, world: int, device: str) -> str | None:
-        """The limit that this setting lies past, in words, or None."""
+    def excludes(self, geometry: Geometry, world: int | None, device: str) -> str | None:
+        """The limit that this setting lies past, in words, or None. A single process has no `world`."""
         for name, value, allowed in (
             ("devices", device, self.devices),
             ("worlds", world, self.worlds),
             ("widths", geometry.hidden, self.widths),
         ):
-            if allowed is not None and value not in allowed:
+            if allowed is not None and value not in (*allowed, None):
                 return f"{value} is not among the declared {name} {list(allowed)}"
         for name, size, step in (
             ("width_multiple", geometry.hidden, self.width_multiple),
@@ -60,7 +62,7 @@ class Limits(BaseModel):
             ("max_width", geometry.hidden, self.max_width),
             ("max_top_k", geometry.top_k, self.max_top_k),
             ("max_experts", geometry.experts, self.max_experts),
-            ("max_local_experts", geometry.experts // world, self.max_local_experts),
+            ("max_local_experts", geometry.experts // (world or 1), self.max_local_experts),
             ("max_tokens", geometry.max_tokens, self.max_tokens),
         ):
             if most is not None and size > most:
@@ -86,3 +88,17 @@ class Declaration(BaseModel):
         """An FP8 wire cannot be declared without the gate that tests its scales."""
         implied = info.data.get("wire", "bf16") != "bf16" and "fp8" not in features
         return (*features, "fp8") if implied else features
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied_limits(cls, stated: Any) -> Any:
+        """Bytes that vary between runs or batches, or that are rounded on each rank, cannot be invariant."""
+        limits = stated.get("limits", {}) if isinstance(stated, dict) else None
+        if not isinstance(limits, dict):
+            return stated
+        implied = {"world_invariant": False} if stated.get("reduction") == "rank_partials" else {}
+        if limits.get("deterministic") is False:
+            implied = {"batch_invariant": False, "world_invariant": False}
+        if limits.get("batch_invariant") is False:
+            implied = {"world_invariant": False}
+        return {**stated, "limits": {**implied, **limits}}

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from torch import Tensor
 
 REFUSALS = (ValueError, TypeError, NotImplementedError)
@@ -53,6 +55,37 @@ class Layer(Protocol):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
         """As `Experts.forward`, with global ids and this rank's E/R experts' weights."""
+
+
+class Redundant(Protocol):
+    """Copies busy experts into B spare slots on other ranks. Built as `cls(group, geometry, device, slots=None)`.
+
+    Physical group g computes with physical row g: rows below E are the experts, and row E+b is slot b. `buffer` is
+    the object whose `destroy()` the subject's `close()` calls.
+    """
+
+    def load(self, w_gate_up: Tensor, w_down: Tensor) -> Any:
+        """This rank's E/R experts, [L,2I,H] (gate half first) and [L,H,I] -> a layer."""
+
+    def weight_rows(self, layer: Any) -> Sequence[tuple[Tensor, Tensor, Tensor] | None]:
+        """E+B views of (gate [I,H], up [I,H], down [H,I]); None for another rank's expert that this one lacks."""
+
+    def grad_rows(self, layer: Any) -> Sequence[tuple[Tensor, Tensor, Tensor] | None]:
+        """The same for FP32 gradients. Backward adds to the home rows, replicas included, and leaves the slots zero."""
+
+    def dispatch(
+        self, layer: Any, x: Tensor, expert_ids: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """-> rows [N,H] by group, zero on padding; int32 end offsets [E+B]; int32 `experts_to_copy` [B]; a handle."""
+
+    def prefetch(self, handle: Any) -> None:
+        """Copy expert `experts_to_copy[b]` into row E+b, unless it is -1."""
+
+    def compute(self, rows: Tensor, handle: Any) -> Tensor:
+        """Unweighted SwiGLU, [N,H] -> [N,H]. It may be called again before combine."""
+
+    def combine(self, rows: Tensor, handle: Any) -> Tensor:
+        """[N,H] -> [T,H], weights applied."""
 
 
 class Wgrad(Protocol):

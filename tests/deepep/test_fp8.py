@@ -61,10 +61,11 @@ def test_the_cast_matches_the_oracle_on_any_bits_in_any_layout(name, tokens, see
 
 
 @pytest.mark.parametrize("name", WIRES)
-def test_tokens_stay_distinct_on_the_wire_when_all_are_poison(name):
-    tokens = np.arange(600)
-    x = wire.legible(name, fields.poisoned(fields.noise(0, 128), 1))(tokens, 0 * tokens)
-    assert len(wire.encode(name, x).unique(dim=0)) == len(tokens)
+def test_decoded_rows_are_within_half_a_step_of_the_input(name):
+    x = fields.noise(0, 1024)(np.arange(10), np.arange(10))
+    decoded = wire.values(name, quantise(x, name))
+    assert torch.equal(decoded, wire.as_sent(name, x))
+    assert 0 < (decoded.float() / x.float() - 1).abs().max() <= 2**-4 + 2**-7
 
 
 def test_malformed_rows_are_a_finding():

@@ -33,9 +33,9 @@ LOW_LATENCY: dict[str, Any] = {
     "widths": (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192),
     "max_top_k": 11,
     # An SM serves at most 14 experts, and the smallest Hopper part has 78 SMs.
-    "max_experts": 1024,
+    "max_experts": 14 * 78,
     # The default queue depth allows 511, but the buffer takes 8 * experts * hidden bytes a token on every rank.
-    "max_tokens": 128,
+    "max_tokens": 256,
 }
 
 

@@ -1,0 +1,292 @@
+"""One instance of the subject on one rank, and the calls that a gate makes of it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epgate.gates.batch import routes_of
+from epgate.gates.case import Draw
+from epgate.gates.check import axes
+from epgate.gates.diagnosis import explain_values
+from epgate.gates.experts.problem import Problem
+from epgate.gates.flight import dirty_free_memory
+from epgate.gates.guarded import Guarded
+from epgate.gates.placement import expert_ranks, place
+from epgate.gates.routing import Routes, route
+from epgate.gates.trial import Abandoned, Trial
+
+EXPERT_WEIGHTS = ("w_gate_up", "w_down")
+DIFFERENTIABLE = ("x", "weights", *EXPERT_WEIGHTS)
+MAIN_GRAD = "main-grad"
+
+
+class _Seed(torch.autograd.Function):
+    """A scalar that sends a given gradient back. `backward(grad)` would import sympy, in every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, grad: Tensor) -> Tensor:
+        ctx.grad = grad
+        return out.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.grad, None
+
+
+def send_back(out: Tensor, grad: Tensor) -> None:
+    _Seed.apply(out, grad).backward()
+
+
+class Bench:
+    def __init__(self, trial: Trial, subject: Any = None) -> None:
+        self.trial, self.check, self.geometry = trial, trial.check, trial.geometry
+        self.subject = trial.open() if subject is None else subject
+        self.on_ranks = trial.declared.kind == "layer"
+        self.rank, self.world = (trial.rank, trial.world) if self.on_ranks else (0, 1)
+        self.homes = expert_ranks(trial, self.subject) if self.on_ranks else np.zeros(self.geometry.experts, np.int64)
+        self.local = torch.from_numpy(np.flatnonzero(self.homes == self.rank))
+        self.main_grad = MAIN_GRAD in trial.declared.features
+        if note := trial.params.get("note"):
+            trial.notes.add(note)
+
+    def routes(self, draw: Draw | None = None, seed: int = 0) -> Routes:
+        """The case's routing, or another draw's."""
+        trial = self.trial
+        if draw is None:
+            draw, routes = trial.case.draw, routes_of(trial.scene)
+        else:
+            inactive = trial.declared.limits.inactive_slots
+            routes = route(draw, self.geometry, self.world, trial.seed + seed, inactive_slots=inactive)
+        if not self.on_ranks:
+            return routes
+        literal = draw.ids is not None or draw.load is not None
+        return Routes(place(trial, self.subject, routes.ids, literal)[0], routes.counts)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """The subject's output for the protocol's five inputs. A malformed one ends the case."""
+        tokens, slots = inputs[1].shape
+        self.dirty(tokens * self.geometry.hidden, tokens * slots * self.geometry.hidden)
+        out = self.trial.call("experts", self.subject.forward, *inputs)
+        if not self.check.tensor("experts", "the output", out, (tokens, self.geometry.hidden), torch.bfloat16):
+            raise Abandoned
+        return out
+
+    def backward(self, out: Tensor, grad: Tensor) -> None:
+        detached = (
+            "the output is cut off from autograd, so a rank in this state would miss the backward pass and leave its "
+            'peers waiting; if there is no backward, declare limits = {"backward": False}'
+        )
+        if not self.check.that("backward", out.requires_grad, detached):
+            raise Abandoned
+        size = len(self.local) * self.geometry.hidden * self.geometry.intermediate
+        self.dirty(out.numel(), out.numel() * self.geometry.top_k, *([size, 2 * size] if size < 2**27 else []))
+        self.trial.call("backward", send_back, out, grad)
+
+    def dirty(self, *sizes: int) -> None:
+        # On the CPU the rank's allocator already hands out nothing but NaN.
+        if self.trial.device.type != "cpu":
+            dirty_free_memory(self.trial.device, *(size for size in sizes if size < 2**28))
+
+    def gradients_if_any(self) -> Collection[str]:
+        return DIFFERENTIABLE if self.trial.declared.limits.backward else ()
+
+
+class Call:
+    """This rank's part of a problem. A gate may alter `inputs` and `grad` before `forward`."""
+
+    def __init__(self, bench: Bench, problem: Problem, wants: Collection[str] = (), share: "Call | None" = None):
+        """`share` is an earlier call whose expert weights, and their gradients, this one uses too."""
+        self.bench, self.check, self.problem, self.wants = bench, bench.check, problem, wants
+        self.span, device = problem.routes.span(bench.rank), bench.trial.device
+        self.guards = {"x": Guarded.copy_of(problem.x[self.span], device)}
+        self.inputs = {
+            "x": self.guards["x"].tensor,
+            "expert_ids": problem.ids[self.span].to(device, copy=True),
+            "weights": problem.weights[self.span].to(device, copy=True),
+        }
+        for name in EXPERT_WEIGHTS:
+            self.guards[name] = share.guards[name] if share else self._spread(name)
+            self.inputs[name] = share.inputs[name] if share else self.guards[name].tensor
+        self.grad = problem.grad[self.span].to(device, copy=True)
+        # A gate that poisons some tokens or experts says here whose results are still owed.
+        self.sound_tokens = torch.ones(len(self.grad), dtype=torch.bool)
+        self.sound_experts = torch.ones(len(bench.local), dtype=torch.bool)
+        self.out: Tensor
+
+    def live_weights(self, name: str) -> Tensor:
+        weights = self.problem.gate_up if name == "w_gate_up" else self.problem.down
+        return weights[self.bench.local] if self.bench.on_ranks else weights
+
+    def _live_index(self, name: str, device: torch.device) -> Tensor | None:
+        """Where the live channels lie in this rank's full weights, for a gather or scatter along their axis."""
+        if self.problem.channels is None:
+            return None
+        channels, geometry = self.problem.channels[self.bench.local].to(device), self.bench.geometry
+        if name == "w_down":
+            return channels[:, None, :].expand(-1, geometry.hidden, -1)
+        both = torch.cat([channels, channels + geometry.intermediate], dim=1)
+        return both[:, :, None].expand(-1, -1, geometry.hidden)
+
+    def _spread(self, name: str) -> Guarded:
+        live, device, geometry = self.live_weights(name), self.bench.trial.device, self.bench.geometry
+        index = self._live_index(name, device)
+        if index is None:
+            return Guarded.copy_of(live, device)
+        hidden, inner = geometry.hidden, geometry.intermediate
+        shape = (len(live), hidden, inner) if name == "w_down" else (len(live), 2 * inner, hidden)
+        guarded = Guarded(shape, live.dtype, device)
+        guarded.tensor.zero_().scatter_(2 if name == "w_down" else 1, index, live.to(device))
+        return guarded
+
+    def _gathered(self, stage: str, what: str, name: str, full: Tensor) -> Tensor:
+        """The live channels of weights or of their gradient, on the CPU. All other channels must be zero."""
+        full = full.detach()
+        index = self._live_index(name, full.device)
+        if index is None:
+            return full.cpu()
+        live = full.gather(2 if name == "w_down" else 1, index)
+        for at in self.sound_experts.nonzero().flatten().tolist():
+            stray = int(full[at].count_nonzero() - live[at].count_nonzero())
+            where = f"expert {int(self.bench.local[at])}"
+            self.check.that(stage, not stray, f"{what} at {where}: {stray} elements are not zero, where zero is due")
+        return live.cpu()
+
+    def solve(self) -> "Call":
+        """The whole of a simple case: forward, backward if gradients are wanted, and every check."""
+        self.forward()
+        if self.wants:
+            self.backward()
+        self.judge()
+        return self
+
+    def forward(self) -> "Call":
+        for name in self.wants:
+            leaf = self.inputs[name].requires_grad_()
+            if self.bench.main_grad and name in EXPERT_WEIGHTS and not hasattr(leaf, "main_grad"):
+                set_main_grad(leaf, torch.zeros(leaf.shape, dtype=torch.float32, device=leaf.device))
+        # Production weights are too large to copy; `judge` compares them with the problem's.
+        watched = {n: t for n, t in self.inputs.items() if n not in EXPERT_WEIGHTS or self.problem.channels is None}
+        self._before = {name: tensor.detach().clone() for name, tensor in {**watched, "grad": self.grad}.items()}
+        with torch.set_grad_enabled(bool(self.wants)):
+            self.out = self.bench.forward(*self.inputs.values())
+        self._first = self.out.detach().clone()
+        self._returned = False
+        return self
+
+    def backward(self) -> "Call":
+        self.bench.backward(self.out, self.grad)
+        self._returned = True
+        return self
+
+    def judge(self, *, expert_gradients: bool = True) -> None:
+        """Everything against the oracle: the output, any gradients, and that nothing else changed."""
+        value, slack = self.problem.answer
+        self.judge_rows("experts", "the output", self._first, value.out, slack.out)
+        self.judge_untouched()
+        if not self._returned:
+            return
+        if (got := self.gradient("x")) is not None:
+            self.judge_rows("backward", "the gradient of x", got, value.d_x, slack.d_x)
+        if (got := self.gradient("weights")) is not None:
+            what = "the gradient of the routing weights"
+            self.judge_rows("backward", what, got, value.d_weights, slack.d_weights, "slot")
+        if expert_gradients:
+            self.judge_expert_gradient("w_gate_up", value.d_gate_up, slack.d_gate_up)
+            self.judge_expert_gradient("w_down", value.d_down, slack.d_down)
+
+    def judge_untouched(self) -> None:
+        self.check.bits("experts", "the output, overwritten by a later call,", self.out, self._first)
+        for name, now in {**self.inputs, "grad": self.grad}.items():
+            what = f"the input {name}, changed by the call,"
+            if name in self._before:
+                self.check.bits("experts", what, now, self._before[name])
+            else:
+                got = self._gathered("experts", what, name, now)[self.sound_experts]
+                self.check.bits("experts", what, got, self.live_weights(name)[self.sound_experts])
+        for name, guard in self.guards.items():
+            guard.check(self.check, "experts", name)
+
+    def judge_rows(self, stage: str, what: str, got: Tensor, exact: Tensor, slack: Tensor, by: str = "column") -> None:
+        """A result with one row a token, against the whole world's `exact` and `slack`."""
+        tokens = self.sound_tokens.nonzero().flatten()
+        ids = self.problem.ids[self.span]
+
+        def where(at: tuple[int, ...]) -> str:
+            return f"{axes('token', by)((int(tokens[at[0]]), at[1]))}, experts {ids[tokens[at[0]]].tolist()}"
+
+        self._near(stage, what, got.detach().cpu()[tokens], exact[self.span][tokens], slack[self.span][tokens], where)
+
+    def judge_expert_gradient(
+        self, name: str, exact: dict[int, Tensor], slack: dict[int, Tensor], what: str = ""
+    ) -> None:
+        if (full := self.gradient(name)) is None:
+            return
+        what = what or f"the gradient of {name}"
+        got, local = self._gathered("backward", what, name, full), self.bench.local.tolist()
+        sound = self.sound_experts.nonzero().flatten().tolist()
+        busy, idle = ([at for at in sound if (local[at] in exact) == wanted] for wanted in (True, False))
+        if busy:
+            want, bound = (torch.stack([parts[local[at]] for at in busy]) for parts in (exact, slack))
+            self._near("backward", what, got[busy], want, bound, self._in_expert(name, busy))
+        if idle:
+            # Adding +0 turns a -0 into +0.
+            zeros = torch.zeros(len(idle), *got.shape[1:], dtype=got.dtype)
+            self.check.bits(
+                "backward", f"{what}, for an idle expert,", got[idle] + 0.0, zeros, self._in_expert(name, idle)
+            )
+
+    def _in_expert(self, name: str, among: list[int]) -> Callable[[tuple[int, ...]], str]:
+        def where(at: tuple[int, ...]) -> str:
+            expert, live = int(self.bench.local[among[at[0]]]), self.problem.down.shape[2]
+            (half, channel), column = ((0, at[2]), at[1]) if name == "w_down" else (divmod(at[1], live), at[2])
+            if self.problem.channels is not None:
+                channel = int(self.problem.channels[expert, channel])
+            part = "" if name == "w_down" else ("gate ", "up ")[half]
+            rows = int((self.problem.routes.ids == expert).sum())
+            return f"expert {expert} ({rows} rows), {part}channel {channel}, column {column}"
+
+        return where
+
+    def _near(
+        self, stage: str, what: str, got: Tensor, exact: Tensor, slack: Tensor, where: Callable[[tuple[int, ...]], str]
+    ) -> None:
+        def explain(wrong: Tensor) -> str:
+            return explain_tensor(got, exact, wrong)
+
+        self.check.output(got)
+        self.check.near(stage, what, got, exact, slack if slack.any() else 0.0, where, explain=explain)
+
+    def gradient(self, name: str) -> Tensor | None:
+        """None if it was not asked for, or is missing; the latter is a finding, unless no token could give one."""
+        if name not in self.wants:
+            return None
+        leaf = self.inputs[name]
+        if self.bench.main_grad and name in EXPERT_WEIGHTS:
+            twice = f'{name} got a .grad, though the subject declares "{MAIN_GRAD}"; a trainer would count it twice'
+            self.check.that("backward", leaf.grad is None, twice)
+            got = getattr(leaf, "main_grad", None)
+            return got if self.check.tensor("backward", f"{name}.main_grad", got, leaf.shape, torch.float32) else None
+        if leaf.grad is not None:
+            return leaf.grad
+        if name in EXPERT_WEIGHTS:
+            self.check.fail("backward", f"{name} got no gradient; experts with no rows must get zeros, not none")
+        elif (self.problem.routes.ids[self.span] >= 0).any():
+            self.check.fail("backward", f"{name} got no gradient")
+        return None
+
+
+def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
+    weight.main_grad = accumulator  # type: ignore[attr-defined]
+
+
+def explain_tensor(got: Tensor, exact: Tensor, wrong: Tensor) -> str:
+    """`explain_values`, and for a stack of matrices the shapes that only a weight gradient can have."""
+    if got.dim() == 3:
+        expert = int(wrong.flatten(1).any(dim=1).to(torch.uint8).argmax())
+        mine, due = got[expert].double(), exact[expert]
+        if (mine - due.T.reshape(due.shape)).norm() < (mine - due).norm() / 8:
+            return "Transposed: this expert's gradient was written through a view with its last two axes exchanged"
+    return explain_values(got.flatten(0, -2), exact.flatten(0, -2), wrong.flatten(0, -2))

@@ -1,0 +1,1 @@
+"""Gates for subjects that copy busy experts into spare slots on other ranks."""

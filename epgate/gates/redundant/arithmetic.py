@@ -1,0 +1,19 @@
+"""Is the sum the declared program, under a plan that moves the experts?"""
+
+from collections.abc import Iterator
+
+from epgate.gates import arithmetic
+from epgate.gates.case import Case, Setting
+from epgate.gates.redundant.inputs import sized, wired
+from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.plan import scripted_trip
+from epgate.gates.trial import Trial
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    for case in arithmetic.cases(setting):
+        yield sized(setting, case.label, case.draw, vars(case.geometry), **case.params)
+
+
+def run(trial: Trial) -> None:
+    scripted_trip(Loaded(trial, open_subject(trial), wired(trial.scene).weights), arithmetic.batch(trial.scene))

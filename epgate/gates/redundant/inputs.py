@@ -1,0 +1,88 @@
+"""Cases and batches for subjects that bring their own experts."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epgate.gates import fields
+from epgate.gates.batch import Batch, routes_of
+from epgate.gates.case import Case, Draw, Scene, Setting
+from epgate.gates.routing import Ints, Routes
+from epgate.oracles.wired import Wired
+
+MOST_WEIGHTS = 2**24  # in one layer, over all ranks; with copies and FP32 gradients each costs about 25 bytes
+GRADIENT_COLUMNS = 8  # non-zero in a token's output gradient, so that no sum in backward outgrows BF16
+
+
+def sized(
+    setting: Setting, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any
+) -> Case:
+    """A case whose intermediate size is scaled down until a layer fits. The plan and the routes do not depend on it."""
+    case = setting.case(label, draw, sizes, **params)
+    geometry, step = case.geometry, math.lcm(8, setting.declared.limits.intermediate_multiple)
+    most = max(step, MOST_WEIGHTS // (3 * geometry.experts * geometry.hidden) // step * step)
+    if geometry.intermediate <= most:
+        return case
+    note = f"intermediate size scaled down from {geometry.intermediate} to {most}"
+    return replace(case, geometry=replace(geometry, intermediate=most), params={**params, "note": note})
+
+
+def routes_named(scene: Scene, routing: str, number: int = 0, tokens: int | None = None) -> Routes:
+    """A built-in routing in place of the case's own, perhaps with another number of tokens."""
+    geometry = scene.case.geometry
+    geometry = geometry if tokens is None else replace(geometry, max_tokens=tokens)
+    return routes_of(replace(scene, case=replace(scene.case, geometry=geometry, draw=Draw(routing, number))))
+
+
+def forcing(scene: Scene) -> Routes:
+    """Every token to the same K neighbouring experts, which no plan can balance without slots."""
+    return routes_named(scene, "hot-expert", scene.seed % 2)
+
+
+def wired(scene: Scene, layer: int = 0) -> Wired:
+    geometry = scene.case.geometry
+    return Wired.draw(8 * scene.seed + layer, geometry.experts, geometry.hidden, geometry.intermediate)
+
+
+def wired_batch(scene: Scene, experts: Wired, routes: Routes | None = None, nan_every: int = 0) -> Batch:
+    """Tokens on which `experts` are exact, with the logical top-k answer for every route, forward and backward."""
+    routes = routes or routes_of(scene)
+    hidden = scene.case.geometry.hidden
+    powers = np.random.default_rng([scene.seed, 2]).integers(-1, 2, routes.ids.shape)
+    weights = torch.from_numpy(np.exp2(powers).astype(np.float32))
+    values, signs = (fields.integers(4 * scene.seed + n, hidden, most) for n, most in enumerate((2, 1)))
+    stride = -(-hidden // GRADIENT_COLUMNS)
+
+    def once_each(field: fields.Field) -> fields.Field:
+        def by_token(tokens: Ints, _: Ints) -> Tensor:
+            distinct, repeat = np.unique(tokens, return_inverse=True)
+            return field(distinct, 0 * distinct)[torch.from_numpy(repeat)]
+
+        return by_token
+
+    @once_each
+    def x(tokens: Ints, slots: Ints) -> Tensor:
+        rows = values(tokens, slots)
+        rows[:, ::2].abs_()
+        if nan_every:
+            rows[torch.from_numpy(tokens % nan_every == 0)] = float("nan")
+        return rows
+
+    @once_each
+    def grad(tokens: Ints, slots: Ints) -> Tensor:
+        return signs(tokens, slots).masked_fill_(
+            torch.from_numpy((np.arange(hidden) + tokens[:, None]) % stride > 0), 0
+        )
+
+    def outputs(tokens: Ints, slots: Ints) -> Tensor:
+        return experts.forward(x(tokens, slots), torch.from_numpy(routes.ids[tokens, slots]))
+
+    def row_grads(tokens: Ints, slots: Ints) -> Tensor:
+        d_y = grad(tokens, slots) * weights[tokens, slots][:, None]
+        return experts.input_gradient(x(tokens, slots), torch.from_numpy(routes.ids[tokens, slots]), d_y)
+
+    return Batch(routes, weights, x, outputs, grad, row_grads, literal=True)

@@ -1,0 +1,57 @@
+"""Reads a subject's declaration, and says what to change where its class breaks the protocol."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from epgate.gates.catalogue import FEATURES
+from epgate.harness.errors import UsageError
+from epgate.subjects import protocols
+from epgate.subjects.declaration import DISTRIBUTED, METHODS, Declaration, Kind, Limits
+
+
+def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
+    if not hasattr(cls, "kind"):
+        raise UsageError(
+            f'{cls.__name__} has no `kind`. Add one, as in kind = "transport": {_choices(get_args(Kind))}.'
+        )
+    stated = {name: getattr(cls, name) for name in Declaration.model_fields if getattr(cls, name, None) is not None}
+    try:
+        declared = Declaration(**stated)
+    except ValidationError as error:
+        raise UsageError(" ".join(_problem(cls, problem) for problem in error.errors())) from None
+    if unknown := sorted(set(declared.features) - FEATURES):
+        raise UsageError(f"{cls.__name__}.features has {unknown[0]!r}: {_choices(sorted(FEATURES))}.")
+    group = ("group",) if declared.kind in DISTRIBUTED else ()
+    _require(f"{cls.__name__}.__init__", cls, (*group, "geometry", "device"), options)
+    protocol = getattr(protocols, declared.kind.capitalize(), None)
+    for method in METHODS[declared.kind]:
+        arguments = tuple(inspect.signature(getattr(protocol, method)).parameters)[1:] if protocol else ()
+        if not callable(function := getattr(cls, method, None)):
+            raise UsageError(f"{cls.__name__} is a {declared.kind}, so add {method}(self, {', '.join(arguments)}).")
+        if arguments and inspect.isfunction(inspect.getattr_static(cls, method, None)):
+            _require(f"{cls.__name__}.{method}", function, ("self", *arguments), {})
+    return declared
+
+
+def _require(name: str, function: Any, arguments: tuple[str, ...], options: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except ValueError:
+        return  # native code with no signature to read
+    except TypeError as error:
+        wanted = ", ".join((*arguments, *(f"{option}=..." for option in options)))
+        raise UsageError(f"{name} must take ({wanted}), but: {error}.") from None
+
+
+def _problem(cls: type, problem: Mapping[str, Any]) -> str:
+    field = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"{cls.__name__}.{field} is no limit: {_choices(tuple(Limits.model_fields))}."
+    return f"{cls.__name__}.{field} is {problem['input']!r}: {problem['msg']}."
+
+
+def _choices(names: Any) -> str:
+    return f"choose from {', '.join(names)}"

@@ -1,0 +1,34 @@
+"""Stacks cut down to the frames that a subject's author needs."""
+
+import re
+import traceback
+from pathlib import Path
+
+import epgate
+
+_OURS = tuple(str(Path(epgate.__file__).parent / package) for package in ("harness", "gates"))
+_MOST_FRAMES = 8
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+def _keep(frames: list[tuple[str, int, str]]) -> list[str]:
+    """Outermost first: what lies below epgate's last frame, or that frame itself."""
+    ours = [at for at, (file, _, _) in enumerate(frames) if file.startswith(_OURS) and not file.endswith("worker.py")]
+    below = frames[min(ours[-1] + 1, len(frames) - 1) :] if ours else frames
+    below = [frame for frame in below if not frame[0].startswith(("<frozen", _OURS[0]))] or below
+    if len(below) > _MOST_FRAMES:
+        below = below[: _MOST_FRAMES // 2] + below[-_MOST_FRAMES // 2 :]
+    return [f"{file}:{line} in {function}" for file, line, function in below]
+
+
+def trace_of(error: BaseException) -> list[str]:
+    return _keep(
+        [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    )
+
+
+def parse_dump(text: str) -> list[str]:
+    """From faulthandler's text. The main thread comes last in it, and each thread's frames innermost first."""
+    threads = [_FRAME.findall(part) for part in text.split("(most recent call first):")]
+    main = next((frames for frames in reversed(threads) if frames), [])
+    return _keep([(file, int(line), function) for file, line, function in reversed(main)])

@@ -1,0 +1,83 @@
+"""A failing case as a safetensors file. Its header says what ran; its tensors, if any, are the whole input."""
+
+import secrets
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from epgate.gates.case import Case
+from epgate.gates.saved import Tensors, layout
+from epgate.harness.errors import UsageError
+from epgate.harness.request import MAX_WORLD
+from epgate.harness.signing import create
+
+MAX_BYTES = 256 << 20
+MODULE = "epgate.gates.saved"
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    subject: str
+    kind: str
+    options: dict[str, Any]
+    device: Literal["cpu", "cuda"]
+    world: int = Field(ge=1, le=MAX_WORLD)
+    on_ranks: bool
+    gate: str
+    seed: NonNegativeInt
+    case: Case
+    reason: str
+
+    def reading(self, path: Path) -> Case:
+        """The case that takes its input from the tensors in this file."""
+        return replace(self.case, params={**self.case.params, "file": str(path.resolve())})
+
+
+def write_case(folder: Path, header: Header, tensors: Tensors) -> Path:
+    data = save({name: tensor.contiguous() for name, tensor in tensors.items()}, {"epgate": header.model_dump_json()})
+    folder.mkdir(parents=True, exist_ok=True)
+    while not create(path := folder / f"{header.gate}-{secrets.token_hex(4)}.safetensors", data, 0o644):
+        pass
+    return path
+
+
+def read_case(path: Path) -> tuple[Header, Tensors]:
+    try:
+        if path.stat().st_size > 2 * MAX_BYTES:
+            raise UsageError(f"{path} is over the limit of {2 * MAX_BYTES >> 20} MiB for a saved case.")
+        with safe_open(path, "pt") as file:
+            header = Header.model_validate_json((file.metadata() or {}).get("epgate", "{}"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{path} cannot be read as a safetensors file: {error}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise UsageError(f"{path} is no saved case that this version can read: {field}: {problem['msg']}.") from None
+    if problem_found := _inconsistency(header, tensors):
+        raise UsageError(f"{path} is damaged: {problem_found}.")
+    return header, tensors
+
+
+def _inconsistency(header: Header, tensors: Tensors) -> str | None:
+    geometry = header.case.geometry
+    if min(vars(geometry).values()) < 1 or geometry.experts % header.world:
+        return f"its geometry does not fit a world of {header.world}"
+    if not tensors:
+        return None
+    count = tensors["ranks"].numel() if "ranks" in tensors else 0
+    for name, (shape, dtype) in layout(count, geometry.top_k, geometry.hidden).items():
+        if name not in tensors or (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
+            return f"{name} must be {dtype} {list(shape)}"
+    ranks, ids = tensors["ranks"], tensors["expert_ids"]
+    if ((ranks < 0) | (ranks >= header.world)).any() or (ranks.diff() < 0).any():
+        return f"ranks must be sorted, and below {header.world}"
+    if ((ids < -1) | (ids >= geometry.experts)).any():
+        return f"expert_ids must be from -1 to {geometry.experts - 1}"
+    return None if {"exact", "literal"} <= header.case.params.keys() else "its header does not describe its tensors"

@@ -1,0 +1,129 @@
+"""Cuts a failing case down to few tokens, ranks and slots within a time budget, and saves it."""
+
+import importlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from epgate.gates.case import Scene
+from epgate.gates.saved import Tensors, write_out
+from epgate.harness.crew import Crew
+from epgate.harness.measurement import Failure, Measurement
+from epgate.harness.outcome import Outcome
+from epgate.harness.plan import case_seed
+from epgate.harness.saved_case import MAX_BYTES, MODULE, Header, write_case
+from epgate.subjects.declaration import Declaration
+
+
+def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
+    """Save the job's first failure that can be cut down, or else its first. Also gives how many tokens are left."""
+    job, request, declared = measured.job, measured.request, measured.job.subject.declared
+    if declared is None:
+        raise ValueError("a subject that never loaded has no case to save")
+    plain = [failure for failure in measured.failures if hasattr(importlib.import_module(failure.step.module), "batch")]
+    failure = (plain or measured.failures)[0]
+    header = Header(
+        subject=job.subject.spec.given,
+        kind=declared.kind,
+        options=dict(request.options),
+        device="cuda" if request.device == "cuda" else "cpu",
+        world=job.world,
+        on_ranks=job.on_ranks,
+        gate=failure.step.mode.gate.name,
+        seed=case_seed(request.seed, failure.step, failure.case),
+        case=failure.case,
+        reason=failure.outcome.reason or "",
+    )
+    tensors: Tensors = {}
+    geometry = failure.case.geometry
+    if plain and declared.kind in ("transport", "combine"):
+        scene = Scene(failure.case, job.world, header.seed, declared)
+        batch = importlib.import_module(failure.step.module).batch(scene)
+        if batch.routes.ids.size * geometry.hidden * 4 <= MAX_BYTES:
+            params = {**failure.case.params, "exact": batch.exact, "literal": batch.literal}
+            header = header.model_copy(update={"case": replace(failure.case, params=params)})
+            shrinker = _Shrinker(measured, failure, declared, header, write_out(batch, geometry.hidden))
+            # Ranks on other nodes cannot read the candidates, and each try at a hang would cost a deadline.
+            if len(set(measured.crew.cluster.nodes)) == 1 and not failure.outcome.hung:
+                shrinker.shrink()
+            header, tensors = shrinker.header, shrinker.tensors
+    path = write_case(Path(request.out, "cases"), header, tensors)
+    return path, header, len(tensors["ranks"]) if tensors else None
+
+
+class _Shrinker:
+    def __init__(
+        self, measured: Measurement, failure: Failure, declared: Declaration, header: Header, tensors: Tensors
+    ) -> None:
+        self.measured, self.original, self.limits = measured, failure.outcome, declared.limits
+        self.header, self.tensors = header, tensors
+        self.end = time.monotonic() + measured.request.shrink
+        self.crew: Crew | None = None
+
+    def shrink(self) -> None:
+        # A first pass leaves few enough tokens to fit on fewer ranks, where each further try is cheaper.
+        self._fewer_tokens(finest=False)
+        self._fewer_ranks()
+        self._fewer_tokens(finest=True)
+        if self.limits.inactive_slots:
+            self._fewer_slots()
+        self.measured.crew.cluster.stop_ranks()
+
+    def _fewer_tokens(self, finest: bool) -> None:
+        chunk = -(-len(self.tensors["ranks"]) // 2)
+        while chunk and not self._late:
+            start, before = 0, len(self.tensors["ranks"])
+            while start < len(self.tensors["ranks"]) and not self._late:
+                keep = torch.ones(len(self.tensors["ranks"]), dtype=torch.bool)
+                keep[start : start + chunk] = False
+                if not self._still_fails({name: tensor[keep] for name, tensor in self.tensors.items()}):
+                    start += chunk
+            if not finest and len(self.tensors["ranks"]) == before:
+                return
+            chunk = -(-chunk // 2) if chunk > 1 else 0
+
+    def _fewer_ranks(self) -> None:
+        geometry = self.header.case.geometry
+        for world in range(1, self.header.world):
+            if geometry.experts % world or self.limits.excludes(geometry, world, self.header.device):
+                continue
+            ranks, order = (self.tensors["ranks"] % world).sort(stable=True)
+            moved = {**{name: tensor[order] for name, tensor in self.tensors.items()}, "ranks": ranks}
+            if ranks.bincount(minlength=1).max() <= geometry.max_tokens and self._still_fails(moved, world):
+                return
+
+    def _fewer_slots(self) -> None:
+        for token, slot in (self.tensors["expert_ids"] >= 0).nonzero().tolist():
+            ids = self.tensors["expert_ids"].clone()
+            ids[token, slot] = -1
+            self._still_fails({**self.tensors, "expert_ids": ids})
+
+    @property
+    def _late(self) -> bool:
+        return time.monotonic() >= self.end
+
+    def _still_fails(self, tensors: Tensors, world: int | None = None) -> bool:
+        """Try a smaller input, and keep it if it fails in the same way."""
+        if self._late:
+            return False
+        header = self.header.model_copy(update={"world": world or self.header.world})
+        outcome = self._run(header, tensors)
+        if outcome.verdict != "failed" or (outcome.stage, outcome.broke_down) != (
+            self.original.stage,
+            self.original.broke_down,
+        ):
+            return False
+        self.header, self.tensors = header.model_copy(update={"reason": outcome.reason}), tensors
+        return True
+
+    def _run(self, header: Header, tensors: Tensors) -> Outcome:
+        cluster, request = self.measured.crew.cluster, self.measured.request
+        if self.crew is None or self.crew.world != header.world:
+            self.crew = Crew(cluster, self.measured.job.subject, header.world, header.on_ranks, header.device, [MODULE])
+        path = write_case(cluster.scratch, header, tensors)
+        try:
+            return self.crew.run(MODULE, header.reading(path), header.seed, min(request.timeout, request.shrink))
+        finally:
+            path.unlink()

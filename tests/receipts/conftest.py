@@ -1,0 +1,102 @@
+"""A small project with a key, a subject and a policy, and receipts for it that no rank had to earn."""
+
+import functools
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import typer
+
+from epgate.gates.catalogue import modes
+from epgate.harness.binding.code import bind, suite_digest
+from epgate.harness.binding.places import sha256_of
+from epgate.harness.binding.spec import parse
+from epgate.harness.commands.verify import verify
+from epgate.harness.errors import UsageError
+from epgate.harness.signing import open_signer
+from epgate.receipts import keys
+from epgate.receipts.schema import Receipt
+
+GEOMETRY = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
+SETTING = {"device": "cpu", "backend": "gloo", "topology": "cpu-processes", "geometry": GEOMETRY}
+suite = functools.cache(suite_digest)
+
+
+@dataclass
+class Said:
+    code: int
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+
+class Project:
+    def __init__(self, folder, capsys):
+        self.folder, self._capsys = folder, capsys
+        self.out = folder / "receipts"
+        self.out.mkdir()
+        (folder / "mine.py").write_text("import helper\n\n\nclass Mine:\n    kind = 'transport'\n")
+        (folder / "helper.py").write_text("SCALE = 1\n")
+        self.signing = self.key("ci")
+
+    def key(self, name):
+        private, public = keys.generate()
+        (self.folder / f"{name}.key").write_bytes(private)
+        (self.folder / f"{name}.key.pub").write_bytes(public)
+        return open_signer(self.folder / f"{name}.key")
+
+    def receipt(self, world=8, *, only=None, change=None, subject=None, setting=None, seen=(), **fields):
+        """All modes pass. `only` keeps some; `change` maps a gate, or a gate and routing, to other fields."""
+        spec = parse("mine.py:Mine", self.folder)
+        helper = str(self.folder / "helper.py")
+        code = bind(spec, [["module", helper, sha256_of(helper), "helper"], *seen])
+        subject = {"name": spec.name, "kind": "transport", "limits": {}, "features": (), "code": code} | (subject or {})
+        setting = SETTING | {"world": world} | (setting or {})
+        results = []
+        for mode in modes(subject["kind"], subject["limits"], subject["features"], setting["device"]):
+            if (mode.on_ranks or world == 1) and (only is None or only(mode)):
+                result = {"gate": mode.gate.name, "routing": mode.routing, "direction": mode.gate.direction}
+                result |= {"verdict": "not_measured" if mode.barred_by else "passed", "cases": 2, "elements": 9}
+                result |= {"output_sha256": "0" * 64} | (change or {}).get(mode.gate.name, {})
+                results.append(result | (change or {}).get((mode.gate.name, mode.routing), {}))
+        environment = {"epgate": "0.1.0", "python": "3.11", "torch": "2.13.0+cpu", "platform": "linux"}
+        record = {"run": "r", "created": datetime.now(UTC), "complete": True, "seed": 0, "suite": suite(), "git": None}
+        record |= {"environment": environment, "subject": subject, "setting": setting, "results": results}
+        return Receipt.model_validate(record | fields)
+
+    def measure(self, world=8, *, signing=None, out=None, **changes):
+        return (signing or self.signing).write(self.receipt(world, **changes), out or self.out)
+
+    def policy(self, rule="world = 8", top="", trust='"ci.key.pub"'):
+        path = self.folder / "policy.toml"
+        path.write_text(f'trust = [{trust}]\n{top}\n[[require]]\nsubject = "mine.py:Mine"\n{rule}\n')
+        return path
+
+    def call(self, command, *arguments, **options):
+        self._capsys.readouterr()
+        with pytest.raises((typer.Exit, UsageError)) as ended:
+            command(*arguments, **options)
+        if isinstance(ended.value, UsageError):
+            return Said(2, str(ended.value))
+        return Said(int(ended.value.exit_code), self._capsys.readouterr().out)
+
+    def verify(self, rule="world = 8", top="", trust='"ci.key.pub"', **options):
+        return self.call(verify, [self.out], self.policy(rule, top, trust), **options)
+
+
+@pytest.fixture
+def project(tmp_path, capsys, monkeypatch):
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("EPGATE_KEY", raising=False)
+    return Project(folder, capsys)
+
+
+@pytest.fixture(scope="session")
+def repository():
+    return Path(__file__).parents[2]

@@ -1,0 +1,307 @@
+"""What `verify` admits, and what it never does."""
+
+import shlex
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from epgate.harness.binding.places import sha256_of
+from epgate.harness.commands.verify import verify
+from epgate.receipts.schema import Library
+
+FAIL = {"verdict": "failed", "reason": "token 3 is wrong"}
+OLMOE = {"hidden": 2048, "experts": 64, "top_k": 8, "intermediate": 1024, "max_tokens": 24}
+H100 = {"device": "cuda", "gpu": "NVIDIA H100", "backend": "nccl", "topology": "shared-gpu"}
+
+
+def ago(**span):
+    return datetime.now(UTC) - timedelta(**span)
+
+
+def commands(said):
+    return [shlex.split(text) for text in {gap["command"] for gap in said.json["requirements"][0]["missing"]}]
+
+
+def test_no_receipts_are_not_measured_and_a_missing_folder_is_bad_usage(project):
+    said = project.verify()
+    assert said.code == 3
+    assert "run --subject mine.py:Mine --world 8 --out receipts --key ci.key" in said.text
+    assert project.call(verify, [project.folder / "nowhere"], project.policy()).code == 2
+
+
+def test_runs_and_keys_add_up(project):
+    project.measure(8, only=lambda mode: mode.routing == "balanced", seed=1)
+    project.measure(8, only=lambda mode: mode.routing != "balanced", signing=project.key("next"), out=project.out / "b")
+    both = '"ci.key.pub", "next.key.pub"'
+    assert project.verify(trust=both).code == 0
+    assert project.verify("", trust=both).code == 3  # no world given: 8 and 16
+    project.measure(16)
+    assert project.verify("", trust=both).code == 0
+
+
+@pytest.mark.parametrize(
+    ("only", "rule", "flag"),
+    [
+        (lambda mode: mode.gate.name != "gradients", 'gates = ["delivery"]', ["--gate", "gradients"]),
+        (lambda mode: mode.routing != "skewed", 'routing = "balanced"', ["--routing", "skewed"]),
+        (lambda mode: mode.gate.direction == "forward", 'direction = "forward"', ["--gate", "gradients"]),
+    ],
+)
+def test_a_narrow_run_meets_only_a_narrow_requirement(project, only, rule, flag):
+    project.measure(only=only)
+    assert project.verify(f"world = 8\n{rule}").code == 0
+    said = project.verify(as_json=True)
+    assert said.code == 3
+    (command,) = commands(said)
+    assert " ".join(flag) in " ".join(command)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "world = 16",
+        "world = [8, 4]",
+        'world = 8\ndevice = "cuda"',
+        'world = 8\ndevice = ["cpu", "cuda"]',
+        'world = 8\ntopology = "multi-node"',
+        'world = 8\nmodel = "olmoe"',
+        "world = 8\ntokens = 25",
+        "world = 8\nnodes = 2",
+        'world = 8\nbackend = "nccl"',
+        'world = 8\nwire = "fp8"',
+        'world = 8\ngpu = "NVIDIA H100"',
+        'world = 8\ntorch = "2.13"',
+        "world = 8\noptions = { chunk = 1 }",
+        'world = 8\nreduction = "canonical_v1"',
+        'world = 8\nkind = "layer"',
+        'world = 8\nfeatures = ["in-flight"]',
+        'world = 8\ngates = ["delivery", "in-flight"]',
+        'world = 8\ngates = ["row-order"]',
+        'world = 8\ngates = ["delivery", "arithmetic"]\nrouting = ["skewed"]',
+        'world = 8\nlibraries = { deep_ep = "1.2.1" }',
+    ],
+)
+def test_evidence_never_carries_over_to_another_mode(project, rule):
+    project.measure()
+    assert project.verify(rule).code == 3
+
+
+def test_every_pin_can_be_met(project):
+    project.measure(
+        subject={"options": {"chunk": 1}, "reduction": "canonical_v1", "features": ["in-flight"]},
+        setting=H100 | {"geometry": OLMOE},
+    )
+    rule = """world = 8.0
+        device = "cuda"
+        topology = "shared-gpu"
+        gpu = "NVIDIA H100"
+        backend = "nccl"
+        nodes = 1
+        wire = "bf16"
+        model = "olmoe"
+        tokens = 24
+        torch = "2.13.0"
+        kind = "transport"
+        reduction = "canonical_v1"
+        features = "in-flight"
+    """
+    assert project.verify(rule + "options = { chunk = 1 }").code == 0
+    assert project.verify(rule + "options = { chunk = true }").code == 3
+    assert project.verify(rule).code == 3
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"geometry": OLMOE, "model": "olmoe"}, {"topology": "gpu-per-rank"}, {"gpu": "NVIDIA B200"}, {"backend": "gloo"}],
+)
+def test_unlike_settings_do_not_add_up(project, other):
+    rule = 'device = "cuda"'
+    project.measure(8, setting=H100)
+    project.measure(16, setting=H100 | other)
+    said = project.verify(rule)
+    assert (said.code, "do not add up" in said.text) == (3, True)
+    project.measure(8, setting=H100 | other)
+    assert project.verify(rule).code == 0
+
+
+def test_the_default_model_is_one_setting_at_worlds_that_round_it_up(project):
+    project.measure(4)
+    rounded = project.receipt().setting.geometry.model_dump() | {"experts": 66}
+    project.measure(3, setting={"geometry": rounded, "model": "config.json"})
+    assert project.verify("world = [3, 4]").code == 3
+    project.measure(3, setting={"geometry": rounded})
+    assert project.verify("world = [3, 4]").code == 0
+
+
+def test_the_command_repeats_the_setting_that_it_must_add_up_with(project):
+    setting = {"geometry": OLMOE | {"max_tokens": 7}, "model": "gone.json"}
+    project.measure(8, setting=setting, subject={"options": {"mode": "it's; $(x)"}})
+    (command,) = commands(project.verify('options = { mode = "it\'s; $(x)" }', as_json=True))
+    wanted = ["--world", "16", "--model", "olmoe-1b-7b", "--tokens", "7", "--option", 'mode="it\'s; $(x)"']
+    assert command[command.index("--world") : command.index("--out")] == wanted
+
+
+def test_one_process_evidence_stands_for_any_world_but_not_any_topology(project):
+    for world in (1, 8):
+        project.measure(world, subject={"kind": "combine"}, setting={"backend": "none"})
+    assert project.verify("world = 8").code == 0
+    assert project.verify('world = 8\ngates = "row-order"\ntopology = "multi-node"').code == 3
+    project.measure(1, subject={"kind": "combine"}, change={"row-order": FAIL})
+    assert project.verify("world = 8").code == 1
+
+
+@pytest.mark.parametrize(
+    "failing",
+    [
+        {},
+        {"complete": False},
+        {"created": ago(days=400)},
+        {"setting": {"geometry": OLMOE}},
+        {"setting": {"topology": None, "backend": None}},
+        {"change": {("delivery", "skewed"): FAIL | {"routing": "trace.json", "routing_sha256": "1" * 64}}},
+    ],
+)
+def test_a_failure_is_not_cancelled_by_a_pass_beside_it(project, failing):
+    project.measure(**{"change": {("delivery", "skewed"): FAIL}} | failing)
+    project.measure()
+    said = project.verify(top='max_age = "30d"')
+    assert (said.code, "token 3 is wrong" in said.text) == (1, True)
+
+
+def test_a_failure_outside_the_required_modes_is_noted_unless_it_is_outside_any_gate(project):
+    project.measure(8, change={"gradients": FAIL})
+    project.measure(4, change={"delivery": FAIL})
+    said = project.verify('world = 8\ndirection = "forward"')
+    assert (said.code, "failed result(s)" in said.text) == (0, True)
+    project.measure(8, change={("gradients", "skewed"): FAIL | {"gate": "teardown", "routing": "none"}})
+    assert project.verify('world = 8\ngates = "delivery"').code == 1
+
+
+def test_a_failure_of_older_code_does_not_hold_back_its_mend(project):
+    project.measure(change={"delivery": FAIL})
+    (project.folder / "helper.py").write_text("SCALE = 2\n")
+    assert project.verify().code == 3
+    project.measure()
+    assert project.verify().code == 0
+
+
+@pytest.mark.parametrize(
+    ("weak", "why"),
+    [
+        ({"complete": False}, "interrupted"),
+        ({"change": {("delivery", "uneven"): {"elements": 0}}}, "compared nothing"),
+        ({"change": {("delivery", "uneven"): {"cases": 0}}}, "compared nothing"),
+        ({"change": {"delivery": {"verdict": "not_measured", "reason": "no GPU"}}}, "no GPU"),
+        ({"change": {("delivery", "uneven"): {"routing_sha256": "1" * 64}}}, "no receipt"),
+        ({"results": ()}, "no receipt"),
+        ({"created": ago(days=31)}, "max_age"),
+        ({"created": ago(days=-1)}, "future"),
+        ({"suite": "a" * 64}, "another version of the gates"),
+    ],
+)
+def test_what_is_no_pass_is_made_good_by_a_real_one(project, weak, why):
+    project.measure(**weak)
+    said = project.verify(top='max_age = "30 days"')
+    assert (said.code, why in said.text) == (3, True)
+    project.measure(created=ago(days=29))
+    assert project.verify(top='max_age = "30 days"').code == 0
+    assert project.verify('world = 8\nmax_age = "4w"', top='max_age = "30 days"').code == 3
+
+
+def test_a_policy_can_accept_an_earlier_suite(project):
+    project.measure(suite="a" * 64)
+    assert project.verify(top=f'accept_suites = ["{"a" * 64}"]').code == 0
+
+
+@pytest.mark.parametrize("limit", ["backward", "inactive_slots", "deterministic", "batch_invariant"])
+def test_declaring_a_limit_does_not_admit_a_change(project, limit):
+    project.measure(subject={"limits": {limit: False}})
+    said = project.verify()
+    assert (said.code, "accept_limits" in said.text) == (3, True)
+    assert project.verify(f'world = 8\naccept_limits = ["{limit}"]').code == 0
+    assert project.verify('world = 8\ngates = "delivery"\nrouting = "balanced"').code == 0
+
+
+def test_what_lies_past_an_accepted_limit_is_still_not_admitted(project):
+    project.measure(subject={"limits": {"backward": False}})
+    assert project.verify('world = 8\naccept_limits = "backward"\ngates = ["delivery", "gradients"]').code == 3
+
+
+def test_a_routing_file_is_known_by_its_bytes(project):
+    trace = project.folder / "my trace.json"
+    trace.write_text("[[1]]")
+    project.measure(change={("delivery", "skewed"): {"routing": "other.json", "routing_sha256": sha256_of(trace)}})
+    rule = 'world = 8\ngates = "delivery"\nrouting = "my trace.json"'
+    assert project.verify(rule).code == 0
+    trace.write_text("[[2]]")
+    said = project.verify(rule, as_json=True)
+    assert (said.code, "my trace.json" in commands(said)[0]) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "why"),
+    [
+        (lambda folder: (folder / "mine.py").write_text("class Mine: ...\n"), "mine.py has changed"),
+        (lambda folder: (folder / "helper.py").write_text("SCALE = 2\n"), "helper.py has changed"),
+        (lambda folder: (folder / "helper.py").unlink(), "helper.py is gone"),
+        (lambda folder: (folder / "fast.py").touch(), "fast.py is new"),
+        (lambda folder: (folder / "helper.abi3.so").touch(), "helper.abi3.so is new"),
+    ],
+)
+def test_changed_code_is_stale(project, edit, why):
+    project.measure(seen=[["lookup", "", "helper"], ["lookup", "", "fast"]])
+    (project.folder / "unrelated.py").touch()
+    assert project.verify().code == 0
+    edit(project.folder)
+    said = project.verify()
+    assert (said.code, f"stale: {why}" in said.text) == (3, True)
+
+
+def test_another_class_of_the_same_file_is_not_admitted(project):
+    project.measure()
+    policy = project.policy()
+    policy.write_text(policy.read_text().replace(":Mine", ":Other"))
+    assert project.call(verify, [project.out], policy).code == 3
+
+
+def test_libraries_are_checked_where_they_are_installed(project):
+    def measure(world, name, version="1.0", digest="1"):
+        library = Library(name=name, version=version, sha256=digest * 64)
+        code = project.receipt().subject.code.model_copy(update={"libraries": (library,)})
+        return project.measure(world, subject={"code": code})
+
+    stale = measure(8, "iniconfig")
+    said = project.verify()
+    assert (said.code, "iniconfig was 1.0" in said.text) == (3, True)
+    stale.unlink()
+    measure(8, "gpu_only_library")
+    said = project.verify('world = 8\nlibraries = { gpu-only-library = "1.0" }')
+    assert (said.code, "not checked here" in said.text) == (0, True)
+    assert project.verify('world = 8\nlibraries = { gpu-only-library = "2.0" }').code == 3
+    measure(16, "gpu_only_library", digest="2")
+    assert project.verify("").code == 3
+
+
+def test_receipts_verify_in_another_checkout_from_any_folder(project, tmp_path, monkeypatch):
+    project.measure()
+    project.policy()
+    moved = project.folder.rename(tmp_path / "moved here")
+    monkeypatch.chdir(tmp_path)
+    assert project.call(verify, [moved / "receipts"], moved / "policy.toml").code == 0
+
+
+def test_the_base_branch_judges_the_change_and_never_its_own_copy(project, tmp_path):
+    project.measure()
+    (project.folder / ".git").mkdir()
+    (project.folder / ".ci").mkdir()
+    policy = project.folder / ".ci" / "policy.toml"
+    policy.write_text('trust = ["../ci.key.pub"]\n[[require]]\nsubject = "../mine.py:Mine"\nworld = 8\n')
+    change = shutil.copytree(project.folder, tmp_path / "change")
+    assert project.call(verify, [project.out], policy, root=change).code == 0
+    (change / "helper.py").write_text("SCALE = 2\n")
+    assert project.call(verify, [project.out], policy, root=change).code == 3
+    (change / "mine.py").unlink()
+    assert project.call(verify, [project.out], policy, root=change).code == 2
+    (change / "mine.py").symlink_to(project.folder / "mine.py")
+    assert project.call(verify, [project.out], policy, root=change).code == 2

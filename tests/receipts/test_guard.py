@@ -1,0 +1,113 @@
+"""The call at a trainer's start-up."""
+
+import importlib.util
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import epgate
+from epgate.receipts.schema import Library
+
+SIZES = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
+HERE = {"epgate": "0.1.0", "python": "3.11", "torch": str(torch.__version__), "platform": "linux"}
+
+
+@pytest.fixture
+def guard(project):
+    def guard(subject="mine.py:Mine", rule="world = [8, 16]", **mode):
+        mode = {"device": "cpu", "world": 8, "geometry": SimpleNamespace(**SIZES)} | mode
+        return epgate.require_admitted(subject, policy=project.policy(rule), receipts=project.out, **mode)
+
+    return guard
+
+
+@pytest.fixture
+def imported(project, monkeypatch):
+    def imported(name, path):
+        spec = importlib.util.spec_from_file_location(name, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, name, module)
+        spec.loader.exec_module(module)
+        return module
+
+    return imported
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        ({"world": 16}, "--world 16"),
+        ({"world": 4}, "covers this mode"),
+        ({"world": None}, "runs across ranks"),
+        ({"topology": "multi-node"}, "another setting: topology"),
+        ({"device": "cuda:63"}, "finds no device"),
+        ({"geometry": None, "model": "olmoe"}, "--model olmoe"),
+        ({"geometry": SIZES | {"max_tokens": 4096}}, "--tokens 4096"),
+        ({"geometry": SIZES | {"hidden": None}}, "hidden"),
+        ({"geometry": None}, "either"),
+        ({"options": {"chunk": 2}}, "covers this mode"),
+        ({"subject": "all-to-all"}, "covers this mode"),
+        ({"rule": "wrold = 8"}, "unknown key"),
+        ({"rule": 'direction = "forward"'}, "backward=True"),
+        ({"rule": 'routing = "balanced"', "inactive_slots": True}, "inactive_slots=True"),
+    ],
+)
+def test_only_the_admitted_mode_may_start(project, guard, mode, message):
+    project.measure(8, environment=HERE)
+    project.measure(4, environment=HERE)
+    assert guard() is None
+    with pytest.raises(epgate.NotAdmitted, match=message):
+        guard(**mode)
+
+
+def test_an_accepted_limit_still_stops_a_trainer_that_would_pass_it(project, guard):
+    project.measure(environment=HERE, subject={"limits": {"backward": False}})
+    guard(rule='accept_limits = "backward"', backward=False)
+    with pytest.raises(epgate.NotAdmitted, match="backward=True"):
+        guard(rule='accept_limits = "backward"')
+
+
+def test_the_guard_checks_torch_and_the_libraries_that_verify_could_not(project, guard):
+    project.measure(environment=HERE | {"torch": "2.0.0"})
+    with pytest.raises(epgate.NotAdmitted, match=r"torch 2\.0\.0"):
+        guard()
+    library = Library(name="gpu_only_library", version="1", sha256="1" * 64)
+    code = project.receipt().subject.code.model_copy(update={"libraries": (library,)})
+    project.measure(environment=HERE, subject={"code": code})
+    with pytest.raises(epgate.NotAdmitted, match="not installed here"):
+        guard()
+
+
+def test_a_class_is_judged_by_the_code_that_this_process_imported(project, guard, imported, tmp_path):
+    project.measure(environment=HERE)
+    imported("helper", project.folder / "helper.py")
+    mine = imported("mine", project.folder / "mine.py").Mine
+    guard(mine)
+    with pytest.raises(epgate.NotAdmitted):
+        guard(type("Mine", (mine,), {"__module__": __name__}))
+    (tmp_path / "helper.py").write_text("SCALE = 2\n")
+    imported("helper", tmp_path / "helper.py")
+    with pytest.raises(epgate.NotAdmitted, match="imported helper from another file"):
+        guard(mine)
+
+
+def test_a_kernel_of_one_process_needs_no_world(project, guard):
+    project.measure(1, environment=HERE, subject={"kind": "combine"}, setting={"backend": "none"})
+    for world in (None, 32):
+        assert guard(rule='world = 8\ngates = ["row-order", "gradients"]', world=world) is None
+
+
+def test_a_group_is_observed_and_not_taken_on_trust(project, guard, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    project.measure(1, environment=HERE)
+    project.measure(8, environment=HERE)
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        guard(rule="world = [1, 8]", group=dist.group.WORLD, world=None)
+        with pytest.raises(epgate.NotAdmitted, match="the group has 1 ranks"):
+            guard(rule="world = [1, 8]", group=dist.group.WORLD, world=8)
+    finally:
+        dist.destroy_process_group()
