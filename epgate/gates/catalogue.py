@@ -38,6 +38,8 @@ _MOVERS: tuple[Kind, ...] = ("transport", "combine")
 _EVEN = ("balanced",)
 _REDUNDANT: tuple[Kind, ...] = ("redundant",)
 _SKEWED = ("skewed",)
+_SWIGLU: tuple[Kind, ...] = ("experts", "layer")
+_WGRAD: tuple[Kind, ...] = ("wgrad",)
 
 # In running order: the gates whose failures are easiest to read come first.
 # fmt: off
@@ -74,6 +76,39 @@ GATES = [
          feature="fp8"),
     Gate("delayed-stream", ("transport",), "delayed_stream", "Is it right when a CUDA stream lags?", _EVEN,
          device="cuda"),
+    Gate("forward", _SWIGLU, "experts.forward", "Is each output the weighted sum of its token's own experts?"),
+    Gate("activation", _SWIGLU, "experts.activation", "Is the activation SiLU at every gate value?", _EVEN),
+    Gate("arithmetic", _SWIGLU, "experts.arithmetic", "Do GEMMs sum in FP32, and slots as declared?", _EVEN),
+    Gate("gradients", _SWIGLU, "experts.gradients", "Is every gradient right, element by element?",
+         direction="backward"),
+    Gate("main-grad", _SWIGLU, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
+         _EVEN, direction="backward", feature="main-grad"),
+    Gate("rerun", _SWIGLU, "experts.determinism", "Does the same input give the same bytes?", _EVEN,
+         needs="deterministic"),
+    Gate("payload", _SWIGLU, "experts.payload", "Does every bit count, and does NaN stay where it is?", _EVEN),
+    Gate("right-or-refused", _SWIGLU, "experts.right_or_refused", "Is unusual input either right or refused?", _EVEN),
+    Gate("boundaries", _SWIGLU, "experts.boundaries", "Is it right on both sides of tile and integer limits?", _EVEN),
+    Gate("invariance", _SWIGLU, "experts.invariance", "Do a token's bytes ignore its neighbours, position and rank?",
+         _EVEN, needs="batch_invariant"),
+    Gate("sequence", _SWIGLU, "experts.sequence", "Does one instance stay right over many unlike calls?", _EVEN),
+    Gate("microbatches", _SWIGLU, "experts.microbatches", "Are gradients right after later calls, and under recompute?",
+         _EVEN, direction="backward"),
+    Gate("training", _SWIGLU, "experts.training", "Do loss and main_grad follow the unsharded oracle for 100 steps?",
+         _EVEN, direction="backward", worlds=(8,)),
+    Gate("accumulation", _WGRAD, "wgrad.accumulation", "Does each expert's slice gain exactly its own gradient?",
+         direction="backward"),
+    Gate("shapes", _WGRAD, "wgrad.shapes", "Is a transposed buffer refused, and left intact?", _EVEN,
+         direction="backward"),
+    Gate("rerun", _WGRAD, "wgrad.determinism", "Does the same input give the same bytes?", _EVEN, direction="backward",
+         needs="deterministic"),
+    Gate("payload", _WGRAD, "wgrad.payload", "Does every bit count, and does NaN stay where it is?", _EVEN,
+         direction="backward"),
+    Gate("right-or-refused", _WGRAD, "wgrad.right_or_refused", "Is unusual input either right or refused?", _EVEN,
+         direction="backward"),
+    Gate("boundaries", _WGRAD, "wgrad.boundaries", "Is it right on both sides of tile and integer limits?", _EVEN,
+         direction="backward"),
+    Gate("sequence", _WGRAD, "wgrad.sequence", "Does one instance stay right over many unlike calls?", _EVEN,
+         direction="backward"),
     Gate("scale-carrier", ("experts",), "bridge.scale_carrier", "Does every E8M0 byte survive packing?", _EVEN,
          feature="scale-carrier"),
     Gate("metadata", ("experts",), "bridge.metadata", "Do native and fallback metadata equal the oracle's?",
