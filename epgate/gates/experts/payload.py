@@ -86,5 +86,5 @@ def _poison_experts(bench: Bench, wants: Collection[str]) -> None:
     problem.gate_up[doomed] = problem.down[doomed] = NAN
     call = Call(bench, problem, wants)
     call.sound_tokens = torch.from_numpy(~np.isin(ids[call.span], doomed).any(axis=1))
-    call.sound_experts = ~torch.isin(bench.local, torch.from_numpy(np.intersect1d(ids, doomed)))
+    call.sound_experts = ~torch.isin(bench.local, torch.from_numpy(doomed))
     call.solve()
