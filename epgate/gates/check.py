@@ -11,9 +11,6 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-# Earlier stages explain later ones, so a report leads with the earliest finding of any rank.
-STAGES = ("setup", "dispatch", "experts", "combine", "backward", "close")
-
 Where = Callable[[tuple[int, ...]], str]
 _INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from epgate.gates.check import STAGES
 from epgate.harness.ranks.channel import Message
 from epgate.harness.ranks.pool import Answer
 from epgate.harness.ranks.stacks import parse_dump
 from epgate.receipts.schema import Verdict
 
+# Earlier stages explain later ones, so a report leads with the earliest finding of any rank.
+STAGES = ("setup", "dispatch", "experts", "combine", "backward", "close")
 _MOST_STACKS = 3
 
 
