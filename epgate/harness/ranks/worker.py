@@ -24,6 +24,7 @@ from epgate.harness.ranks import devices
 from epgate.harness.ranks.channel import Channel, Closed, Message
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.ranks.stacks import trace_of
+from epgate.subjects.declaration import DISTRIBUTED
 from epgate.subjects.protocols import Geometry
 
 _MOST_FINDINGS = 3
@@ -60,9 +61,11 @@ class Worker:
         except BaseException as error:
             raised = _raised(SubjectError("setup", error))
             return {**raised, "left": "unimportable"} if isinstance(error, Exception) else raised
+        # Where only the gate uses the group, NCCL would add nothing but kernels that spin on a shared GPU.
+        gloo = getattr(self.subject_class, "backend", None) == "gloo" or self.declared.kind not in DISTRIBUTED
         return {
             "declared": self.declared.model_dump(mode="json", exclude_defaults=True),
-            "backend": "gloo" if getattr(self.subject_class, "backend", None) == "gloo" else None,
+            "backend": "gloo" if gloo else None,
         }
 
     def describe(self, order: Message) -> Message:
