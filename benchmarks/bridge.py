@@ -121,7 +121,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a Hopper GPU")
     plain, padded = Bridge("cuda"), Bridge("cuda", block=128)
-    if plain.backend.route is None:
+    if plain.backend.grouped_rows is None:
         sys.exit(f"this benchmark needs the native path, not the {plain.backend.fallback}")
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -163,6 +163,9 @@ def main() -> int:
                 f"{ours[0]:10.1f} {ours[1]:6.1f} {theirs[0]:12.1f} {theirs[1]:6.1f} {ratio[0]:10.1f} {ratio[1]:5.1f}"
             )
             print(f"{name + ', ' + host:50} {figures}{'' if good else '  MISSED'}")
+    empty = partial(library("cuda")[0].stamp, clock[1:])
+    floor = np.percentile(gaps([lambda _: empty()], batches, clock, True), [50, 95])
+    print(f"{'an empty kernel, host starts after the dispatch':50} {floor[0]:10.1f} {floor[1]:6.1f}")
     with torch.device("cuda"):
         report_gemms(plain, first, w_gate_up, w_down)
     return 0 if met else 1

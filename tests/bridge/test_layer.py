@@ -103,3 +103,41 @@ def test_the_bridge_keeps_no_tensor(layer_inputs):
 def test_bad_options_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         Bridge("cpu", **options)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("x", lambda t: t[1:], "x has shape"),
+        ("x", torch.Tensor.float, "x is torch.float32"),
+        ("x", lambda t: None, "x is NoneType"),
+        ("x", torch.Tensor.to_sparse, "x is sparse"),
+        ("x", lambda t: t.to("meta"), "x is on meta"),
+        ("ids", torch.Tensor.numpy, "ids is ndarray"),
+        ("ids", torch.flatten, "ids has shape"),
+        ("scores", lambda t: t[:, 1:], "scores has shape"),
+        ("w_gate_up", lambda t: t[0], "w_gate_up has shape"),
+        ("w_gate_up", lambda t: t[:, 1:], "required a non-empty"),
+        ("w_gate_up", lambda t: t[:, :0], "required a non-empty"),
+        ("counts", lambda counts: [*counts, 0], "5 counts for 4 experts"),
+        ("counts", lambda counts: [0] * 4, "do not match"),
+        ("scales", lambda t: t.view(torch.float32), "scales is torch.float32"),
+        ("scales", lambda t: t[1:], "scales has shape"),
+    ],
+)
+def test_a_launch_that_runs_ahead_of_its_checks_still_names_the_cause(layer_inputs, name, spoil, message, native):
+    given = dict(zip(("x", "ids", "scores", "w_gate_up"), layer_inputs(hidden=128), strict=False))
+    given["counts"] = torch.bincount(given["ids"].flatten() + 1, minlength=5)[1:].tolist()
+    given["scales"] = torch.ones(9, 1, dtype=torch.int32)
+    with pytest.raises((ValueError, TypeError), match=message):
+        Bridge("cpu", native=native).gated(**given | {name: spoil(given[name])})
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.float8_e8m0fnu])
+def test_the_prepared_launch_takes_scales_in_each_packed_form(layer_inputs, dtype):
+    inputs, words = layer_inputs(hidden=128)[:4], torch.randint(-(2**31), 2**31, (9, 1), dtype=torch.int32)
+    bridge = Bridge("cpu")
+    got = bridge.gated(*inputs, scales=words.view(dtype))
+    assert torch.equal(got.scales, Bridge("cpu", native=False).gated(*inputs, scales=words).scales)
+    assert f"prepared launch: {bridge.backend.native}" in bridge.notes

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.subjects.adapters.outside import import_problem
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 
 _PATCH = (
     "patched: each autotuner (quack's gemm, gemm_gated and gemm_dgated; sonic-moe's token gather) is cut to its first "
-    "configuration that Hopper can run; other configurations are not measured"
+    "configuration that it would try on Hopper; other configurations are not measured"
 )
 
 
@@ -25,7 +24,9 @@ def _load() -> Any:
 
     for tuner in (gemm_interface.gemm_tuned, gemm_interface.gemm_gated_tuned, gemm_interface.gemm_dgated_tuned):
         tuner.configs = [next(entry for entry in tuner.configs if _can_gather(entry.kwargs["config"]))]
-    token_gather_sum_kernel.configs = token_gather_sum_kernel.configs[:1]
+    # At real widths the package prunes tiles of fewer elements.
+    tiles = token_gather_sum_kernel.configs
+    token_gather_sum_kernel.configs = [next(t for t in tiles if t.kwargs["BLOCK_H"] * t.kwargs["BLOCK_K"] >= 1024)]
     return sonicmoe
 
 
@@ -46,7 +47,11 @@ class SonicMoe:
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
         if device != "cuda" or not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
             return "sonic-moe needs a Hopper GPU"
-        return import_problem(_load, "sonic")
+        try:
+            _load()
+        except Exception as error:  # a broken or newer install fails in more ways than ImportError
+            return f"{type(error).__name__}: {error} (docs/bridge.md says how to install sonic-moe)"
+        return None
 
     def __init__(self, geometry: Geometry, device: torch.device, concat_layout: bool = True) -> None:
         self.package, self.device, self.concat_layout = _load(), resolved(device), concat_layout

@@ -1,8 +1,10 @@
 """Chooses between native code and PyTorch for one device, and remembers what ran."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from epgate.subjects.bridge.build import library
 
@@ -13,22 +15,16 @@ class Backend:
     def __init__(self, device: torch.device, native: bool = True) -> None:
         self.device = device
         self._ran: set[tuple[str, str]] = set()
-        module, about = self._load() if native else (None, "native code is switched off")
+        module, about = library_for(device) if native else (None, "native code is switched off")
         self.native = f"native, on {about}"
         self.fallback = f"PyTorch fallback ({about})" if module is None else "PyTorch"
-        self.route: Any = None if module is None else module.route
+        # It returns its results' memory, or the reason to fall back.
+        self.route: Callable[..., Tensor | str] = (lambda *_: about) if module is None else module.route
         self.grouped_rows: Any = None if module is None else module.grouped_rows
         # On the CPU these two are PyTorch's either way.
         gpu = module if device.type == "cuda" else None
         self.grouped_weight: Any = None if gpu is None else gpu.grouped_weight
         self.swiglu_backward: Any = None if gpu is None else gpu.swiglu_backward
-
-    def _load(self) -> tuple[Any, str]:
-        if self.device.type == "cuda" and (
-            torch.version.hip or torch.cuda.get_device_capability(self.device) != (9, 0)
-        ):
-            return None, "the native kernels need a Hopper GPU"
-        return library(self.device.type)
 
     def ran(self, step: str, path: str) -> None:
         self._ran.add((step, path))
@@ -36,3 +32,10 @@ class Backend:
     @property
     def notes(self) -> list[str]:
         return [f"{step}: {path}" for step, path in sorted(self._ran)]
+
+
+def library_for(device: torch.device) -> tuple[Any, str]:
+    """As `library`, for a device that the native code may not support."""
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) != (9, 0)):
+        return None, "the native kernels need a Hopper GPU"
+    return library(device.type)

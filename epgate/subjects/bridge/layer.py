@@ -110,20 +110,24 @@ class Bridge:
         scales: Tensor | None = None,
     ) -> Metadata:
         """The prepared launch: derive the metadata, and run the gated GEMM into its `pre` and `post`. No gradient."""
-        self._check_routes(ids, scores)
-        require("x", x, torch.bfloat16, (ids.shape[0], "H"), self.device)
-        require("w_gate_up", w_gate_up, torch.bfloat16, ("L", "2I", x.shape[1]), self.device)
-        experts, width, hidden = w_gate_up.shape
-        if width % 2 or not (experts and width and hidden):
-            raise ValueError(f"w_gate_up has shape {[experts, width, hidden]}, required a non-empty [L, 2I, H]")
-        sizes = sizes_of(
-            count_routes(ids, experts) if counts is None else counts, ids.numel(), self.block, width // 2, False
-        )
-        if sizes.experts != experts:
-            raise ValueError(f"there are {sizes.experts} counts for {experts} experts")
-        if scales is not None:
-            scales = scale_bytes(scales, ids.shape[0], hidden, self.device)
-        return self._route(ids, scores, scales, sizes, x, w_gate_up)
+        if counts is None:
+            self._check_gated(x, ids, scores, w_gate_up, counts)
+            counts = count_routes(ids, len(w_gate_up))
+        # The GPU idles until the launch, so that comes first: native code checks what it reads, and writes only to
+        # its own allocation. The checks that name a cause run behind it, and their error replaces any other.
+        try:
+            _, width, hidden = w_gate_up.shape
+            sizes = sizes_of(counts, ids.numel(), self.block, width // 2, False)
+            arena = self.backend.route(ids, scores, scales, *sizes, hidden, x, w_gate_up, self._started)
+        finally:
+            self._check_gated(x, ids, scores, w_gate_up, counts)
+        meta, path = self._derived(arena, ids, scores, scales, sizes, hidden)
+        if isinstance(arena, str):
+            path = f"not used: {path}"
+            with torch.no_grad():
+                multiply_rows(self.backend, Rows(x, meta.gather), groups_of(meta), w_gate_up, meta.pre, meta.post)
+        self.backend.ran("prepared launch", path)
+        return meta
 
     def metadata(
         self,
@@ -140,11 +144,9 @@ class Bridge:
         self._check_routes(ids, scores)
         if type(hidden) is not int or type(intermediate) is not int or min(hidden, intermediate) < 1:
             raise ValueError(f"hidden and intermediate are {hidden!r} and {intermediate!r}, required positive ints")
-        if scales is not None:
-            scales = scale_bytes(scales, ids.shape[0], hidden, self.device)
-        return self._route(
-            ids, scores, scales, sizes_of(counts, ids.numel(), self.block, intermediate, fp8), None, None
-        )
+        sizes = sizes_of(counts, ids.numel(), self.block, intermediate, fp8)
+        arena = self.backend.route(ids, scores, scales, *sizes, hidden, None, None, None)
+        return self._derived(arena, ids, scores, scales, sizes, hidden)[0]
 
     @torch.no_grad()
     def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
@@ -170,27 +172,29 @@ class Bridge:
         if not ids.shape[1]:
             raise ValueError("ids has no slots, required at least one")
 
-    def _route(
-        self, ids: Tensor, scores: Tensor, scales: Tensor | None, sizes: Sizes, x: Tensor | None, weight: Tensor | None
-    ) -> Metadata:
-        backend = self.backend
-        path = backend.fallback
-        if backend.route is not None:
-            result = backend.route(ids, scores, scales, *sizes, x, weight, self._started)
-            if not isinstance(result, str):
-                backend.ran("metadata", backend.native)
-                if x is not None:
-                    backend.ran("prepared launch", backend.native)
-                return carve(result, ids, scales, sizes)
-            path = f"PyTorch fallback ({result})"
-        backend.ran("metadata", path)
-        check_counts(ids, sizes)
-        with torch.no_grad():
-            meta = derive_in_torch(ids, scores, scales, sizes)
-            if x is not None and weight is not None:
-                backend.ran("prepared launch", f"not used: {path}")
-                multiply_rows(backend, Rows(x, meta.gather), groups_of(meta), weight, meta.pre, meta.post)
-        return meta
+    def _check_gated(self, x: Tensor, ids: Tensor, scores: Tensor, w_gate_up: Tensor, counts: object) -> None:
+        self._check_routes(ids, scores)
+        require("x", x, torch.bfloat16, (ids.shape[0], "H"), self.device)
+        require("w_gate_up", w_gate_up, torch.bfloat16, ("L", "2I", x.shape[1]), self.device)
+        experts, width, hidden = w_gate_up.shape
+        if width % 2 or not (experts and width and hidden):
+            raise ValueError(f"w_gate_up has shape {[experts, width, hidden]}, required a non-empty [L, 2I, H]")
+        if isinstance(counts, (list, tuple)) and len(counts) != experts:
+            raise ValueError(f"there are {len(counts)} counts for {experts} experts")
+
+    def _derived(
+        self, arena: Tensor | str, ids: Tensor, scores: Tensor, scales: Tensor | None, sizes: Sizes, hidden: int
+    ) -> tuple[Metadata, str]:
+        """The native operation's results, or the fallback's if it gave a reason instead, and the path's name."""
+        if scales is not None:
+            scales = scale_bytes(scales, len(ids), hidden, self.device)
+        if isinstance(arena, str):
+            check_counts(ids, sizes)
+            meta, path = derive_in_torch(ids, scores, scales, sizes), f"PyTorch fallback ({arena})"
+        else:
+            meta, path = carve(arena, ids, scales, sizes), self.backend.native
+        self.backend.ran("metadata", path)
+        return meta, path
 
     def _router_edge(self, scores: Tensor, meta: Metadata) -> Tensor:
         """The tensor that the down projection gives dscore to."""

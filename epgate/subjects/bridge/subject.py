@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from epgate.subjects.bridge.backend import library_for
 from epgate.subjects.bridge.gemm import Mode
 from epgate.subjects.bridge.layer import Bridge
 from epgate.subjects.bridge.metadata import Metadata
@@ -10,7 +11,15 @@ from epgate.subjects.bridge.scales import pack_scales, unpack_scales
 from epgate.subjects.protocols import Geometry
 
 
-class BridgeExperts:
+class _BuiltAhead:
+    @staticmethod
+    def unavailable(device: str, world: int, geometry: Geometry) -> None:
+        """It runs anywhere. This is asked once, before any rank starts, so a first compile counts against no case."""
+        if device == "cpu" or torch.cuda.is_available():
+            library_for(torch.device(device))
+
+
+class BridgeExperts(_BuiltAhead):
     """The whole path: metadata, prepared gated GEMM, down projection, router edge and weight gradients."""
 
     kind = "experts"
@@ -62,7 +71,7 @@ class BridgeExperts:
         return self._variants[key]
 
 
-class WgradBeta:
+class WgradBeta(_BuiltAhead):
     """The epilogue reads the accumulator and stores the sum."""
 
     kind = "wgrad"

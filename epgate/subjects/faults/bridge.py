@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.bridge import Bridge, Metadata
-from epgate.subjects.bridge.gemm import Groups, Rows, multiply_weight
+from epgate.subjects.bridge.edges import groups_of
+from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows, multiply_weight
 from epgate.subjects.bridge.layer import Stages
 from epgate.subjects.bridge.subject import BridgeExperts
 from epgate.subjects.faults import fault, sound
@@ -170,6 +171,26 @@ class GatedOutputReused(BridgeExperts):
     """Writes every microbatch's z to one buffer, while earlier ones still need theirs for backward."""
 
     bridge_class = _OneWorkspace
+
+
+class _FirstStream(Bridge):
+    def gated(self, x: Tensor, ids: Tensor, scores: Tensor, w_gate_up: Tensor, *rest: Any, **options: Any) -> Metadata:
+        meta = super().gated(x, ids, scores, w_gate_up, *rest, **options)
+        caller = torch.cuda.current_stream()
+        first = vars(self).setdefault("stream", caller)
+        meta.post.zero_()
+        first.wait_stream(caller)
+        with torch.cuda.stream(first):
+            multiply_rows(self.backend, Rows(x, meta.gather), groups_of(meta), w_gate_up, meta.pre, meta.post)
+        return meta
+
+
+@fault("prepared-launch")
+class StreamCached(BridgeExperts):
+    """Launches the gated GEMM on the stream of its first call."""
+
+    limits = {"devices": ("cuda",)}
+    bridge_class = _FirstStream
 
 
 class _FirstSource(Bridge):

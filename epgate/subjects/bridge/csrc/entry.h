@@ -33,7 +33,7 @@ inline Groups groups_of(View starts, View ends, int64_t rows) {
   return {starts.data<int>(), ends.data<int>(), narrow(ends.size(0)), narrow(rows)};
 }
 
-// Lays the results out one after another. `pieces` in metadata.py reads them back in the same order.
+// Lays the results out one after another. `carve` in metadata.py reads them back in the same order.
 class Carver {
  public:
   explicit Carver(char* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
@@ -64,7 +64,7 @@ inline int64_t carve(char* base, RouteJob& job, RowsJob& gemm, int64_t intermedi
   job.padded_scores = carver.take<float>(padded);
   job.scale_tiles = carver.take<uint32_t>(tiles * job.words * kScaleTileWords);
   if (fp8) {
-    for (int64_t width : {2 * intermediate, intermediate, 2 * intermediate / 32, intermediate / 32})
+    for (int64_t width : {2 * intermediate, intermediate, 2 * intermediate / kScaleChannels, intermediate / kScaleChannels})
       carver.take<uint8_t>(padded * width);
   } else {
     gemm.out = carver.take<Bits>(padded * 2 * intermediate);
@@ -74,7 +74,7 @@ inline int64_t carve(char* base, RouteJob& job, RowsJob& gemm, int64_t intermedi
   return carver.bytes();
 }
 
-// (ids, scores, scale words?, L, TK, P, block, I, fp8, x?, weight?, started?) -> all the results in one allocation.
+// (ids, scores, scales?, L, TK, P, block, I, fp8, H, x?, weight?, started?) -> all the results in one allocation.
 // Given x and the weight, it starts the gated GEMM too, so that no Python runs between the two.
 inline void route(Arguments& arguments, TVMFFIAny* result) {
   const View ids = arguments.tensor(), scores = arguments.tensor(), scales = arguments.optional();
@@ -85,6 +85,7 @@ inline void route(Arguments& arguments, TVMFFIAny* result) {
   job.block = narrow(arguments.integer());
   const int64_t intermediate = narrow(arguments.integer());
   const bool fp8 = arguments.integer();
+  const int hidden = narrow(arguments.integer());
   const View x = arguments.optional(), weight = arguments.optional(), started = arguments.optional();
 
   job.wide_ids = ids.is(kI64, {kAnySize, kAnySize});
@@ -98,15 +99,17 @@ inline void route(Arguments& arguments, TVMFFIAny* result) {
   job.ids = ids.data<void>();
   job.scores = scores.data<float>();
   if (scales) {
-    require(scales.is(kU8, {job.rows, kAnySize}), "scales must be uint8 with a row for each row of ids");
+    const int groups = (hidden + kScaleChannels - 1) / kScaleChannels;
     job.scale_words = scales.data<uint32_t>();
-    job.words = narrow(scales.size(1) / 4);
-    if (scales.size(1) % 4 || !scales.contiguous()) throw Declined{"a row's scales are not whole, adjacent words"};
+    job.words = groups / 4;
+    const bool bytes = scales.dense(kU8, {job.rows, groups}) || scales.dense(kE8M0, {job.rows, groups});
+    if (groups % 4 || !(bytes || scales.dense(kI32, {job.rows, job.words})))
+      throw Declined{"a row's scales are not whole, adjacent words"};
     if (reinterpret_cast<uintptr_t>(job.scale_words) % 4) throw Declined{"the scales are not aligned to a word"};
   }
   RowsJob gemm{};
   if (x) {
-    require(!fp8 && x.is(kBF16, {job.rows, kAnySize}) && weight.is(kBF16, {job.experts, 2 * intermediate, x.size(1)}),
+    require(!fp8 && x.is(kBF16, {job.rows, hidden}) && weight.is(kBF16, {job.experts, 2 * intermediate, hidden}),
             "x must be BF16 [N,H] and the weight BF16 [L,2I,H]");
     require(!started || started.dense(kI64, {1}), "started must be int64 [1]");
   }

@@ -8,7 +8,7 @@ namespace bridge {
 
 using Bits = uint16_t;  // one BF16
 
-constexpr int kScaleTileRows = 128, kScaleTileWords = 128;
+constexpr int kScaleChannels = 32, kScaleTileRows = 128, kScaleTileWords = 128;
 constexpr uint32_t kUnusedScales = 0x01010101;
 constexpr int kScratchRows = 128;  // of L + 1 counters each
 
