@@ -6,22 +6,22 @@ from epgate.gates.case import Case, Draw, Setting
 from epgate.gates.flight import BOTH
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.gradients import Ledger
-from epgate.gates.redundant.inputs import sized, wired, wired_batch
+from epgate.gates.redundant.inputs import intermediate, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded, open_subject
 from epgate.gates.trial import Trial
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    world, step = setting.world, setting.declared.limits.intermediate_multiple
-    small = {"hidden": setting.width(128), "intermediate": -(-16 // step) * step}
-    for hidden, intermediate in ((8, 40), (264, 8)):
-        sizes = {"hidden": setting.width(hidden), "intermediate": -(-intermediate // step) * step}
+    world = setting.world
+    small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8)}
+    for hidden, inner in ((8, 40), (264, 8)):
+        sizes = {"hidden": setting.width(hidden), "intermediate": intermediate(setting, inner)}
         yield sized(setting, f"H={sizes['hidden']}, I={sizes['intermediate']}", sizes=sizes, backward=True)
     for label, sizes in (
         ("one token a rank", {"max_tokens": 1}),
         ("K=32", {"top_k": 32, "experts": setting.experts(64), "max_tokens": 4}),
         ("one expert a rank", {"experts": world, "top_k": min(2, world)}),
-        ("expert ids past 255", {"experts": setting.experts(272), "top_k": 2, "intermediate": -(-8 // step) * step}),
+        ("expert ids past 255", {"experts": setting.experts(272), "top_k": 2}),
     ):
         yield sized(setting, label, sizes={**small, **sizes}, backward="expert a rank" in label)
     # With K=1 and one hot expert, every rank's one group has exactly `max_tokens` rows.

@@ -1,6 +1,7 @@
 """One batch through a subject that brings its own experts: step by step under inspection, or in one go."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,6 @@ class Whole(Flight):
         self.x = self.own(batch.x).to(self.trial.device).requires_grad_("rows" in wants)
         self.weights.requires_grad_("weights" in wants)
         self.expert_ids = torch.from_numpy(self.ids[self.span]).to(self.trial.device, copy=True)
-        self.through: Callable[..., Any] = forward
 
     def inputs(self) -> dict[str, Tensor]:
         named = {"x": self.x, "expert_ids": self.expert_ids, "weights": self.weights}
@@ -42,7 +42,7 @@ class Whole(Flight):
         """Left to `combine`."""
 
     def combine_call(self) -> tuple[Callable[..., Any], dict[str, Tensor]]:
-        return lambda *inputs: self.through(self.loaded, *inputs), self.inputs()
+        return partial(forward, self.loaded), self.inputs()
 
     def _check_row_gradients(self) -> None:
         if (got := self.gradient_of("x", self.x)) is None:

@@ -1,26 +1,24 @@
 """Do replica gradients reach home exactly once, and are the slots clear for the next microbatch?"""
 
-import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.autograd.graph import saved_tensors_hooks
 
+from epgate.gates.batch import Batch
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.flight import BOTH
-from epgate.gates.redundant.flights import Stepwise, Whole, forward, require_slot_use
+from epgate.gates.redundant.flights import Stepwise, Whole, require_slot_use
 from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, open_subject
-from epgate.gates.trial import Trial
+from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.wired import Wired
 
 START = 3.0  # in the home rows before the first backward, which must add to it
-# `checkpoint` is wrapped to keep the compiler out, and the wrapper's import takes seconds on every rank.
-_recomputed = partial(inspect.unwrap(checkpoint), forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -71,6 +69,20 @@ def _how(got: Tensor, due: Tensor, step: Tensor) -> Callable[[Tensor], str]:
     return explain
 
 
+def _recomputed(loaded: Loaded, batch: Batch) -> Whole:
+    """A forward whose backward gets a second pass's activations. Importing `torch.utils.checkpoint` takes seconds."""
+    first, saved, numbers = Whole(loaded, batch, BOTH), list[Tensor](), count()
+    with saved_tensors_hooks(lambda _: next(numbers), saved.__getitem__):
+        first.combine()
+    with saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda _: torch.empty(0)):
+        Whole(loaded, batch, BOTH).combine()
+    wanted = next(numbers)
+    changed = f"recomputing saved {len(saved)} tensors for backward, where the first pass saved {wanted}"
+    if not loaded.trial.check.that("backward", len(saved) == wanted, changed):
+        raise Abandoned
+    return first
+
+
 def run(trial: Trial) -> None:
     subject, scene, wants = open_subject(trial), trial.scene, trial.params.get("wants", BOTH)
     ledger = Ledger(trial, subject, wired(scene))
@@ -85,10 +97,7 @@ def run(trial: Trial) -> None:
     trial.check.step = 1
     batch = wired_batch(scene.reseeded(1), ledger.experts, forcing(scene))
     if trial.params.get("layers"):
-        recomputed = Whole(ledger.loaded, batch, wants)
-        recomputed.through = _recomputed
-        recomputed.combine()
-        ledger.backward(recomputed)
+        ledger.backward(_recomputed(ledger.loaded, batch))
     elif not flights[0].groups.slots_used:
         flights.append(Stepwise(ledger.loaded, batch, wants).fly())
         ledger.backward(flights[1])

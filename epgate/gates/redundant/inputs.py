@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,12 @@ def sized(
     return replace(case, geometry=replace(geometry, intermediate=most), params={**params, "note": note})
 
 
+def intermediate(setting: Setting, wanted: int) -> int:
+    """The nearest intermediate size at or above `wanted` that the subject's declared limits allow."""
+    step = setting.declared.limits.intermediate_multiple
+    return -(-wanted // step) * step
+
+
 def routes_named(scene: Scene, routing: str, number: int = 0, tokens: int | None = None) -> Routes:
     """A built-in routing in place of the case's own, perhaps with another number of tokens."""
     geometry = scene.case.geometry
@@ -54,29 +61,23 @@ def wired_batch(scene: Scene, experts: Wired, routes: Routes | None = None, nan_
     hidden = scene.case.geometry.hidden
     powers = np.random.default_rng([scene.seed, 2]).integers(-1, 2, routes.ids.shape)
     weights = torch.from_numpy(np.exp2(powers).astype(np.float32))
-    values, signs = (fields.integers(4 * scene.seed + n, hidden, most) for n, most in enumerate((2, 1)))
-    stride = -(-hidden // GRADIENT_COLUMNS)
+    everyone = np.arange(len(routes.ids))
+    rows = fields.integers(4 * scene.seed, hidden, 2)(everyone, 0 * everyone)
+    rows[:, ::2].abs_()
+    if nan_every:
+        rows[::nan_every] = float("nan")
 
-    def once_each(field: fields.Field) -> fields.Field:
-        def by_token(tokens: Ints, _: Ints) -> Tensor:
-            distinct, repeat = np.unique(tokens, return_inverse=True)
-            return field(distinct, 0 * distinct)[torch.from_numpy(repeat)]
+    @cache
+    def sparse_signs() -> Tensor:
+        signs = fields.integers(4 * scene.seed + 1, hidden, 1)(everyone, 0 * everyone)
+        skipped = (np.arange(hidden) + everyone[:, None]) % -(-hidden // GRADIENT_COLUMNS) > 0
+        return signs.masked_fill_(torch.from_numpy(skipped), 0)
 
-        return by_token
+    def x(tokens: Ints, _: Ints) -> Tensor:
+        return rows.index_select(0, torch.from_numpy(tokens))
 
-    @once_each
-    def x(tokens: Ints, slots: Ints) -> Tensor:
-        rows = values(tokens, slots)
-        rows[:, ::2].abs_()
-        if nan_every:
-            rows[torch.from_numpy(tokens % nan_every == 0)] = float("nan")
-        return rows
-
-    @once_each
-    def grad(tokens: Ints, slots: Ints) -> Tensor:
-        return signs(tokens, slots).masked_fill_(
-            torch.from_numpy((np.arange(hidden) + tokens[:, None]) % stride > 0), 0
-        )
+    def grad(tokens: Ints, _: Ints) -> Tensor:
+        return sparse_signs().index_select(0, torch.from_numpy(tokens))
 
     def outputs(tokens: Ints, slots: Ints) -> Tensor:
         return experts.forward(x(tokens, slots), torch.from_numpy(routes.ids[tokens, slots]))

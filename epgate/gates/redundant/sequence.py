@@ -8,7 +8,7 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.catalogue import ROUTINGS
 from epgate.gates.redundant.flights import Whole
-from epgate.gates.redundant.inputs import routes_named, sized, wired, wired_batch
+from epgate.gates.redundant.inputs import intermediate, routes_named, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded, open_subject
 from epgate.gates.trial import Trial
 
@@ -18,7 +18,11 @@ DELAY = 0.05  # seconds
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    sizes = {"max_tokens": min(setting.geometry.max_tokens, 8)}
+    geometry = setting.geometry
+    # A GPU's races need real sizes to show. On the CPU these would only cost time.
+    small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8), "max_tokens": setting.tokens(8)}
+    small["top_k"] = min(geometry.top_k, 3)
+    sizes = small if setting.device == "cpu" else {}
     yield sized(setting, f"{ROUNDS + setting.soak} rounds", sizes=sizes, rounds=ROUNDS + setting.soak)
 
 
