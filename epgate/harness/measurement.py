@@ -2,19 +2,21 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from datetime import UTC, datetime
 
 import epgate
 from epgate.gates.case import Case
+from epgate.harness.admission.surroundings import topology_of
 from epgate.harness.binding.code import CodeChanged, bind, git_state, suite_digest
+from epgate.harness.binding.libraries import digest_of
 from epgate.harness.crew import Crew
 from epgate.harness.outcome import Outcome
 from epgate.harness.plan import Job, Step, case_seed
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.request import Request
 from epgate.receipts import schema
-from epgate.receipts.schema import Receipt, Result, Topology, Verdict, worst
+from epgate.receipts.schema import Receipt, Result, Verdict, worst
 
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
 BREAKDOWNS_A_MODE = 2
@@ -33,8 +35,7 @@ class Failure:
 class Measurement:
     def __init__(self, job: Job, request: Request, cluster: Cluster, facts: Facts) -> None:
         self.job, self.request = job, request
-        preload = sorted({step.module for step in job.steps if step.cases})
-        self.crew = Crew(cluster, job.subject, job.world, job.on_ranks, request.device, preload)
+        self.crew = Crew(cluster, job.subject, job.world, job.on_ranks, request.device, job.modules)
         self.results: dict[Step, Result] = {}
         self.failures: list[Failure] = []
         self.internal = False
@@ -137,6 +138,11 @@ class Measurement:
             elements=sum(outcome.elements for _, outcome in outcomes),
             comparisons=tuple(sorted({name for _, outcome in outcomes for name in outcome.comparisons})),
             output_sha256=hashlib.sha256(digests.encode()).hexdigest() if digests else None,
+            invariants={
+                f"{case.label} {astuple(case.geometry)}": digest_of(outcome.facts)
+                for case, outcome in outcomes
+                if case.across_worlds and outcome.verdict == "passed" and outcome.facts
+            },
             reason=reason,
             rerun=rerun if verdict != "passed" and not mode.barred_by else None,
             notes=tuple(sorted(notes)),
@@ -146,17 +152,12 @@ class Measurement:
         observed = self.crew.observed
         nodes = len({rank["node"] for rank in observed})
         gpus = sorted({rank["gpu"] for rank in observed if rank["gpu"]})
-        topology: Topology | None = None
-        if observed and gpus and len({rank["gpu_id"] for rank in observed}) < len(observed):
-            topology = "shared-gpu"  # on several nodes too: it shows nothing of their fabric
-        elif observed:
-            topology = "multi-node" if nodes > 1 else "gpu-per-rank" if gpus else "cpu-processes"
         return schema.Setting.model_validate(
             {
                 "device": self.request.device,
                 "gpu": " + ".join(gpus) or None,
                 "backend": (observed[0]["backend"] or "none") if observed else None,
-                "topology": topology,
+                "topology": topology_of(observed) if observed else None,
                 "nodes": nodes,
                 "world": self.job.world,
                 "model": self.job.model,

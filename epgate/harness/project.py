@@ -1,67 +1,105 @@
-"""Defaults for `run` and `plan`, from `[tool.epgate]` in the nearest pyproject.toml."""
+"""A run's settings from outside the command line: `[tool.epgate]`, or the keywords of the Python API."""
 
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
+from epgate.harness.binding.places import find_module
 from epgate.harness.errors import UsageError
+from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
+from epgate.receipts.policy import Whole, unknown
 
-_ONE_OR_MANY = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+T = TypeVar("T")
+_Many = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple | range) else [value])]
+_Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
-class _Table(BaseModel):
-    """Its keys are the command's options."""
+class _Settings(BaseModel):
+    """Named as in a Request, or as the command's options. Only those that are given are passed on."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, populate_by_name=True)
 
-    subjects: Annotated[list[str], _ONE_OR_MANY] = Field([], alias="subject")
-    worlds: Annotated[list[int], _ONE_OR_MANY] = Field([], alias="world")
-    gates: Annotated[list[str], _ONE_OR_MANY] = Field([], alias="gate")
-    routings: Annotated[list[str], _ONE_OR_MANY] = Field([], alias="routing")
+    subjects: _Many[_Text] = Field([], alias="subject")
+    worlds: _Many[Whole] = Field([], alias="world")
+    gates: _Many[str] = Field([], alias="gate")
+    routings: _Many[_Text] = Field([], alias="routing")
     options: dict[str, JsonValue] = Field({}, alias="option")
-    model: str = ""
+    model: _Text = ""
     device: str = ""
-    tokens: int = 0
-    seed: int = 0
-    soak: int = 0
+    tokens: Whole = 0
+    seed: Whole = 0
+    soak: Whole = 0
     timeout: float = 0
     shrink: float = 0
-    out: str = ""
-    key: str = ""
+    out: _Text = ""
+    key: _Text = ""
 
 
 def project_defaults(folder: Path, other_subjects: bool = False) -> dict[str, Any]:
-    """As fields of a Request. Options belong to the project's subjects, so they go with `other_subjects`."""
+    """From the nearest pyproject.toml. Options belong to the project's subjects, so they go with `other_subjects`."""
     path = next((file for up in (folder, *folder.parents) if (file := up / "pyproject.toml").is_file()), None)
     if path is None:
         return {}
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        table = tomllib.loads(text).get("tool", {}).get("epgate", {}) if "epgate" in text else {}
-        found = _Table.model_validate(table).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        keys = ", ".join(field.alias or name for name, field in _Table.model_fields.items())
-        cause = f"no such key; choose from {keys}" if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise UsageError(f"{path}: [tool.epgate] {'.'.join(map(str, problem['loc']))}: {cause}.") from None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read: {error}") from None
-
-    def beside(text: str, always: bool = False) -> str:
-        """A path in the table is relative to its file; a name stays a name."""
-        file, colon, rest = text.rpartition(":") if ".py:" in text else (text, "", "")
-        is_path = always or (path.parent / file).is_file() or (path.parent / file / "config.json").is_file()
-        return os.path.relpath(path.parent / file, folder) + colon + rest if is_path else text
-
-    for name in found.keys() & {"subjects", "routings"}:
-        found[name] = [beside(text) for text in found[name]]
-    for name in found.keys() & {"model", "key"}:
-        found[name] = beside(found[name])
-    if "out" in found:
-        found["out"] = Path(beside(found["out"], always=True))
+    with reading(path):
+        # A file that does not mention epgate is none of its business, whatever is wrong with it.
+        if b"epgate" not in path.read_bytes().replace(b"\0", b""):
+            return {}
+        try:
+            tools = tomllib.loads(decode(read_bytes(path, MIB))).get("tool")
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise UsageError(f"it is not valid TOML: {error}") from None
+        found = read_settings(
+            tools.get("epgate", {}) if isinstance(tools, dict) else {}, [path.parent], "[tool.epgate]"
+        )
     if other_subjects:
         found.pop("options", None)
     return found
+
+
+def read_settings(given: object, bases: Sequence[Path], source: str) -> dict[str, Any]:
+    """As fields of a Request. A relative path starts from the first of `bases` that has it."""
+    try:
+        found = _Settings.model_validate(given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if not problem["loc"]:
+            raise UsageError(f"{source} must be a table.") from None
+        key = str(problem["loc"][0])
+        if problem["type"] != "extra_forbidden":
+            cause = f"{key} = {problem['input']!r:.60}: {problem['msg'].removeprefix('Value error, ')}"
+        elif key in _Settings.model_fields:
+            cause = f"give {key} or {_Settings.model_fields[key].alias}, not both"
+        else:
+            cause = unknown("key", key, list(_Settings.model_fields))
+        raise UsageError(f"{source}: {cause}.") from None
+    for name, locate in (("subjects", _subject), ("routings", _file)):
+        if name in found:
+            found[name] = [locate(text, bases) for text in found[name]]
+    for name in found.keys() & {"model", "key"}:
+        found[name] = _file(found[name], bases)
+    if "out" in found:
+        found["out"] = Path(_from_here(bases[0] / os.path.expanduser(found["out"])))
+    return found
+
+
+def _subject(text: str, bases: Sequence[Path]) -> str:
+    where, colon, entry = text.rpartition(":")
+    if colon and not where.endswith(".py") and not find_module(where, ["."]):
+        module = find_module(where, [str(base) for base in bases if not where.startswith("epgate.")])
+        where = str(module or where)
+    return f"{_file(where, bases)}:{entry}" if colon else text
+
+
+def _file(text: str, bases: Sequence[Path]) -> str:
+    """A name that is no file stays a name."""
+    paths = (base / text for base in bases if base != Path.cwd())
+    path = next((path for path in paths if os.path.isfile(path) or os.path.isfile(path / "config.json")), None)
+    return _from_here(path) if path else text
+
+
+def _from_here(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -94,7 +95,7 @@ def _run(session: Session, console: Console, winding_down: threading.Event) -> R
     cases = sum(result.cases for receipt in report.receipts for result in receipt.results)
     where = one_line(f"{count(len(report.paths), 'receipt')} in {session.request.out}")
     say(console, f"\n{WORDS[report.verdict].upper()}: {count(cases, 'case')}, {where}", COLOURS[report.verdict])
-    return report
+    return replace(report, interrupted=stopped == "interrupted")
 
 
 def _save(measured: Measurement) -> str:

@@ -22,10 +22,11 @@ class Report:
     exit_code: int
     receipts: tuple[Receipt, ...]
     paths: tuple[Path, ...]
+    interrupted: bool = False
 
 
 class Session:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, cluster: Cluster | None = None) -> None:
         self.request = request
         self._planner = Planner(request)
         self.signing = open_signer(request.key)
@@ -35,7 +36,7 @@ class Session:
             probe.unlink()
         except OSError as error:
             raise UsageError(f"Cannot write receipts under {request.out}: {error.strerror}.") from None
-        self.cluster = Cluster(self.signing.child_environment())
+        self.cluster = cluster or Cluster(self.signing.child_environment())
         self.measurements: dict[Job, Measurement] = {}
         self._current: Measurement | None = None
 

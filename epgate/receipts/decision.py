@@ -1,10 +1,11 @@
 """The admission decision. It reads no file and no clock."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from epgate.receipts.difference import world_dependent
 from epgate.receipts.requirement import Evidence, Mode, Requirement, routing_of
 from epgate.receipts.schema import Receipt, Result, Subject, Verdict, worst
 
@@ -161,16 +162,13 @@ def _parts(receipt: Receipt) -> dict[str, object]:
 
 def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue) -> Finding:
     subject = group[0].receipt.subject
-    required, objections, notes = _required(requirement, subject, catalogue(subject))
+    modes, objections, notes = _required(requirement, subject, catalogue(subject))
+    passes = _passes(group)
+    required = _at_worlds(requirement, modes, passes)
     if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
         group = [item for item in group if not requirement.mismatch(item.receipt)]
-    passes = {
-        (item.receipt.setting.world, result.gate, routing_of(result))
-        for item in group
-        if item.receipt.complete
-        for result in item.receipt.results
-        if result.outcome == "passed"
-    }
+        passes = _passes(group)
+    objections += world_dependent((item.receipt for item in group), {_key(*item) for item in required})
     used = [library.name for item in group for library in item.receipt.subject.code.libraries]
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
     for name in sorted({name for item in group for name in item.unchecked}):
@@ -185,6 +183,16 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     )
 
 
+def _passes(group: list[Evidence]) -> set[Key]:
+    return {
+        (item.receipt.setting.world, result.gate, routing_of(result))
+        for item in group
+        if item.receipt.complete
+        for result in item.receipt.results
+        if result.outcome == "passed"
+    }
+
+
 def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue: Catalogue) -> Finding:
     """Nothing counts. The best receipt at hand still tells which modes to list."""
     known = [item for item in evidence if item.receipt.subject.kind]
@@ -196,8 +204,8 @@ def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue
             why = f"stale: {last.stale}" if last.stale else said
         return Finding(requirement, gaps=tuple(Gap(world, None, why) for world in requirement.rule.world or (None,)))
     last = max(known, key=lambda item: (item.stale is None, item.receipt.created))
-    required, objections, _ = _required(requirement, last.receipt.subject, catalogue(last.receipt.subject))
-    gaps = tuple(Gap(*item, NO_RECEIPT) for item in required)
+    modes, objections, _ = _required(requirement, last.receipt.subject, catalogue(last.receipt.subject))
+    gaps = tuple(Gap(*item, NO_RECEIPT) for item in _at_worlds(requirement, modes))
     if last.stale:  # the code may declare otherwise by now
         unknown = tuple(Gap(world, None, f"stale: {last.stale}") for world in requirement.rule.world or (None,))
         return Finding(requirement, gaps=unknown if objections or not gaps else gaps)
@@ -206,7 +214,7 @@ def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue
 
 def _required(
     requirement: Requirement, subject: Subject, modes: Sequence[Mode]
-) -> tuple[list[tuple[int, Mode]], list[str], list[str]]:
+) -> tuple[list[Mode], list[str], list[str]]:
     """The modes to show a pass for, the objections to what the subject declares, and notes."""
     rule = requirement.rule
     objections = [
@@ -230,6 +238,8 @@ def _required(
             f"to admit the rest, set accept_limits = {json.dumps([*rule.accept_limits, *refused])} in the policy"
         )
     notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & {*rule.accept_limits})]
+    if sizes := [f"{name} = {value}" for name, value in subject.limits.items() if not isinstance(value, bool)]:
+        notes.append(f"not admitted past its declared {', '.join(sizes)}")
     # What the policy names outright must be measured, whatever limits it accepts.
     for part, names in (("gate", rule.gates), ("routing", requirement.routings), ("direction", rule.direction)):
         for name in names or ():
@@ -241,11 +251,20 @@ def _required(
                 objections.append(f"the required {part} {shown} {cause}{narrowed}")
     if not open_modes and not objections:
         objections.append(f"no gate applies to this {subject.kind}")
-    return [(world, mode) for mode in open_modes for world in _worlds(requirement, mode)], objections, notes
+    return open_modes, objections, notes
 
 
-def _worlds(requirement: Requirement, mode: Mode) -> tuple[int, ...]:
-    return (mode.on_ranks and requirement.rule.world) or mode.default_worlds
+def _at_worlds(requirement: Requirement, modes: Sequence[Mode], passes: Collection[Key] = ()) -> list[tuple[int, Mode]]:
+    """Each mode with every world at which it must have passed."""
+    required = []
+    for mode in modes:
+        worlds = (mode.on_ranks and requirement.rule.world) or mode.default_worlds
+        # One world is enough for a subject that cannot tell them apart, unless the policy names the gate.
+        if mode.world_blind and mode.gate not in (requirement.rule.gates or ()):
+            choices = (*worlds, *mode.default_worlds)
+            worlds = (min(choices, key=lambda world: _key(world, mode) not in passes),)
+        required += [(world, mode) for world in worlds]
+    return required
 
 
 def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: Catalogue) -> tuple[list[Failure], int]:
@@ -258,14 +277,13 @@ def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: 
             continue
         started = setting.topology is not None
         matches = not requirement.mismatch(receipt, links=started and setting.world > 1)
-        on_ranks = {mode.gate: mode.on_ranks for mode in catalogue(receipt.subject)}
+        modes = catalogue(receipt.subject)
+        gates, worlds = {mode.gate for mode in modes}, requirement.rule.world
+        # A subject that is told of no world, or that never loaded, fails at all of them.
+        world = all(mode.world_blind for mode in modes) or worlds is None or setting.world in worlds
         for result in failed:
-            alone = not on_ranks or (setting.world == 1 and not on_ranks.get(result.gate, all(on_ranks.values())))
-            world = alone or requirement.rule.world is None or setting.world in requirement.rule.world
             # A crash outside any gate, on loading or at teardown, cannot be narrowed away.
-            chosen = result.gate not in on_ranks or requirement.selects(
-                result.gate, routing_of(result), result.direction
-            )
+            chosen = result.gate not in gates or requirement.selects(result.gate, routing_of(result), result.direction)
             if matches and world and chosen:
                 found.append(Failure(item.source, receipt, result))
             else:

@@ -51,7 +51,8 @@ def _duration(value: object) -> timedelta:
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Some = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_some)]
-Count = Annotated[int, BeforeValidator(_no_flag), Field(gt=0)]
+Whole = Annotated[int, BeforeValidator(_no_flag)]
+Count = Annotated[Whole, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 Age = Annotated[timedelta, BeforeValidator(_duration)]
 

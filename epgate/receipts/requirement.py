@@ -22,6 +22,7 @@ class Mode:
     on_ranks: bool  # False: it is recorded at world 1 and stands for any world
     default_worlds: tuple[int, ...]
     barred_by: str | None
+    world_blind: bool = False  # the gate runs on ranks, but the subject is never told of them
 
 
 @dataclass(frozen=True)

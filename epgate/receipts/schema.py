@@ -112,6 +112,7 @@ class Result(Record):
     elements: NonNegativeInt = Field(description="Compared, over all ranks. A shape or a refusal counts as one.")
     comparisons: tuple[str, ...] = ()
     output_sha256: Sha256 | None = None
+    invariants: dict[str, Sha256] = Field({}, description="By case: a digest that must be the same at every world.")
     reason: str | None = Field(None, description="Why it failed or was not measured.")
     rerun: str | None = Field(None, description="The command that reruns it.")
     notes: tuple[str, ...] = Field((), description="Which path ran, patches applied, sizes that a gate scaled down.")

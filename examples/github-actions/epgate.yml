@@ -10,7 +10,7 @@ permissions:
 
 jobs:
   measure:
-    runs-on: [self-hosted, gpu]
+    runs-on: self-hosted  # add the label of your GPU runners
     # This job runs the change's code beside the key. Give the environment required reviewers, and the secret.
     environment: gpu-signing
     timeout-minutes: 60

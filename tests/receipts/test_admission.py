@@ -151,6 +151,33 @@ def test_one_process_evidence_stands_for_any_world_but_not_any_topology(project)
     assert project.verify("world = 8").code == 1
 
 
+def test_a_gate_that_trains_a_kernel_on_ranks_needs_one_world_unless_the_policy_names_it(project):
+    experts = {"kind": "experts"}
+    project.measure(1, subject=experts, only=lambda mode: not mode.on_ranks)
+    (command,) = commands(project.verify("world = [8, 16]", as_json=True))
+    assert "--world 8 --gate training" in " ".join(command)
+    project.measure(2, subject=experts)
+    assert [project.verify(f"world = {world}").code for world in (2, 16)] == [0, 3]
+    project.measure(8, subject=experts)
+    assert [project.verify(rule).code for rule in ("", "world = [8, 16]", "world = 16")] == [0, 0, 0]
+    assert project.verify('world = [8, 16]\ngates = "training"').code == 3
+    project.measure(4, subject=experts, change={"training": FAIL})
+    assert project.verify("world = 8").code == 1
+
+
+def test_bytes_that_depend_on_the_world_deny_though_each_world_was_measured_alone(project):
+    def measure(world, digest, **fields):
+        project.measure(world, change={"world-invariance": {"invariants": {"probes": digest * 64}}}, **fields)
+
+    measure(4, "1")
+    measure(8, "1")
+    measure(2, "3", seed=1)
+    measure(16, "2")
+    assert project.verify("world = [2, 4, 8]").code == 0
+    said = project.verify("world = [8, 16]")
+    assert (said.code, "other bytes at worlds 8 and 16" in said.text) == (3, True)
+
+
 @pytest.mark.parametrize(
     "failing",
     [
@@ -289,6 +316,17 @@ def test_receipts_verify_in_another_checkout_from_any_folder(project, tmp_path, 
     moved = project.folder.rename(tmp_path / "moved here")
     monkeypatch.chdir(tmp_path)
     assert project.call(verify, [moved / "receipts"], moved / "policy.toml").code == 0
+
+
+def test_a_module_is_not_judged_by_a_copy_outside_the_change(project, tmp_path, monkeypatch):
+    project.measure()
+    policy = project.policy()
+    policy.write_text(policy.read_text().replace("mine.py:", "mine:"))
+    monkeypatch.syspath_prepend(project.folder)
+    change = shutil.copytree(project.folder, tmp_path / "change")
+    assert project.call(verify, [project.out], policy, root=change).code == 0
+    (change / "mine.py").unlink()
+    assert project.call(verify, [project.out], policy, root=change).code == 2
 
 
 def test_the_base_branch_judges_the_change_and_never_its_own_copy(project, tmp_path):

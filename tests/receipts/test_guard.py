@@ -46,13 +46,14 @@ def imported(project, monkeypatch):
         ({"device": "cuda:63"}, "finds no device"),
         ({"geometry": None, "model": "olmoe"}, "--model olmoe"),
         ({"geometry": SIZES | {"max_tokens": 4096}}, "--tokens 4096"),
+        ({"tokens": 25}, "--tokens 25"),
         ({"geometry": SIZES | {"hidden": None}}, "hidden"),
         ({"geometry": None}, "either"),
         ({"options": {"chunk": 2}}, "covers this mode"),
         ({"subject": "all-to-all"}, "covers this mode"),
         ({"rule": "wrold = 8"}, "unknown key"),
         ({"rule": 'direction = "forward"'}, "backward=True"),
-        ({"rule": 'routing = "balanced"', "inactive_slots": True}, "inactive_slots=True"),
+        ({"rule": 'routing = "balanced"'}, "inactive_slots=True"),
     ],
 )
 def test_only_the_admitted_mode_may_start(project, guard, mode, message):
@@ -68,6 +69,13 @@ def test_an_accepted_limit_still_stops_a_trainer_that_would_pass_it(project, gua
     guard(rule='accept_limits = "backward"', backward=False)
     with pytest.raises(epgate.NotAdmitted, match="backward=True"):
         guard(rule='accept_limits = "backward"')
+
+
+def test_a_trainer_must_say_that_it_stays_within_a_declared_number_of_tokens(project, guard):
+    project.measure(environment=HERE, subject={"limits": {"max_tokens": 24}})
+    with pytest.raises(epgate.NotAdmitted, match="give `tokens`"):
+        guard(geometry=SIZES | {"max_tokens": None})
+    guard(geometry=SIZES | {"max_tokens": None}, tokens=24)
 
 
 def test_the_guard_checks_torch_and_the_libraries_that_verify_could_not(project, guard):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from securesystemslib.signer import SIGNER_FOR_URI_SCHEME
 
-from epgate.harness.binding.code import scrub
+from epgate.harness.binding.privacy import scrub
 from epgate.harness.commands.keygen import keygen
 from epgate.harness.errors import UsageError
 from epgate.harness.signing import open_signer, scrubbed_environment

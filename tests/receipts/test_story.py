@@ -50,7 +50,7 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
 
     def start_trainer(world):
         sizes = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32}
-        mode = {"device": "cpu", "world": world, "geometry": sizes, "backward": False}
+        mode = {"device": "cpu", "world": world, "geometry": sizes, "backward": False, "inactive_slots": False}
         epgate.require_admitted("my transport.py:Mine", policy="policy.toml", receipts="receipts", **mode)
 
     subject = tmp_path / "my transport.py"

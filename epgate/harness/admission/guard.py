@@ -1,6 +1,5 @@
 """The run-time guard: a trainer starts only in a mode that is admitted."""
 
-import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from epgate.harness.admission.remedy import Remedies, preset_of
 from epgate.harness.admission.shelf import read_receipts
 from epgate.harness.admission.surroundings import Surroundings, gather_from, observe
 from epgate.harness.binding.freshness import Checkout
-from epgate.harness.binding.spec import SubjectSpec, parse
+from epgate.harness.binding.spec import SubjectSpec, find_subject
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import read_model
 from epgate.harness.views.ruling import Ruling
@@ -23,7 +22,6 @@ from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
 from epgate.receipts.requirement import Requirement, Shape, is_version
 from epgate.subjects.declaration import DISTRIBUTED
-from epgate.subjects.registry import BUILT_IN
 
 AnyPath = str | os.PathLike[str]
 
@@ -36,18 +34,20 @@ def require_admitted(
     device: Any,
     model: str | None = None,
     geometry: Any = None,
+    tokens: int | None = None,
     group: Any = None,
     world: int | None = None,
     topology: str | None = None,
     options: Mapping[str, Any] | None = None,
     backward: bool = True,
-    inactive_slots: bool = False,
+    inactive_slots: bool = True,
 ) -> None:
     """Raise `NotAdmitted` unless the policy covers this mode and the receipts admit it, for the code as it is here.
 
     subject: the class that is about to be used, or its name as `--subject` takes it.
     model, geometry: one of them. A preset or a config.json; or an object with `hidden`, `experts`, `top_k`,
-        `intermediate` and, to require it too, `max_tokens`.
+        `intermediate` and, optionally, `max_tokens`.
+    tokens: the most tokens on a rank, in place of `max_tokens`. Left out, a measurement at any number will do.
     group: the expert-parallel process group, from which world, backend and topology are observed. Every rank of it
         must make the call, and all raise if one does. Without a group, give `world` and, on GPUs, `topology`.
     backward, inactive_slots: whether gradients will flow through the subject, and whether any id will be -1.
@@ -55,9 +55,9 @@ def require_admitted(
     refusal, cause = None, None
     try:
         here = observe(device, group, world, topology)
-        shape, tokens = _shape(model, geometry)
+        shape, tokens = _shape(model, geometry, tokens)
         named = preset_of(shape) if model is None else str(model)
-        intent = _Intent(_spec_of(subject, policy), here, named, shape, tokens, options or {})
+        intent = _Intent(find_subject(subject, Path(), Path(policy).parent), here, named, shape, tokens, options or {})
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
         intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
     except NotAdmitted as error:
@@ -105,7 +105,10 @@ class _Intent:
             remedies = Remedies(policy, folders, subject=self.spec)
             raise NotAdmitted(f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(shelf.opened))}")
         passed = [mode for finding in decision.findings for _, mode in finding.passed]
-        possible = judging.catalogue(requirements[0])(decision.findings[0].basis[0].receipt.subject)
+        subject = decision.findings[0].basis[0].receipt.subject
+        if self.tokens is None and (most := subject.limits.get("max_tokens")):
+            raise NotAdmitted(f"Not admitted: {self}. It declares max_tokens = {most}, so give `tokens`.")
+        possible = judging.catalogue(requirements[0])(subject)
         for wanted, argument, part, value in (
             (True, "the forward pass", "direction", "forward"),
             (backward, "backward=True", "direction", "backward"),
@@ -153,43 +156,17 @@ class _Intent:
         )
 
 
-def _shape(model: str | None, geometry: Any) -> tuple[Shape, int | None]:
+def _shape(model: str | None, geometry: Any, tokens: int | None) -> tuple[Shape, int | None]:
     if (model is None) == (geometry is None):
         raise UsageError("give either `model` or `geometry`: evidence for one shape says nothing of another")
     source = geometry if model is None else read_model(str(model))
     names = ("hidden", "experts", "top_k", "intermediate", "max_tokens")
     sizes: list[Any] = [source.get(n) if isinstance(source, Mapping) else getattr(source, n, None) for n in names]
+    sizes[4] = sizes[4] if tokens is None else tokens
     for name, size in zip(names, sizes, strict=True):
         if not (isinstance(size, int) and size > 0) and (name, size) != ("max_tokens", None):
             raise UsageError(f"the geometry's {name} is {size!r}, not a positive integer")
     return (sizes[0], sizes[1], sizes[2], sizes[3]), sizes[4]
-
-
-def _spec_of(subject: type | str, policy: AnyPath) -> SubjectSpec:
-    if isinstance(subject, str):
-        try:
-            return parse(subject)
-        except UsageError:
-            return parse(subject, Path(policy).parent)
-    if not isinstance(subject, type):
-        raise UsageError(f"give the subject's class or its name, not a {type(subject).__name__}")
-    for name, target in BUILT_IN.items():
-        if target == f"{subject.__module__}:{subject.__qualname__}":
-            return parse(name)
-    try:
-        return parse(f"{_file_of(subject)}:{subject.__qualname__}")
-    except (TypeError, OSError):
-        raise UsageError(f"{subject.__qualname__} comes from no file; give its name as `--subject` takes it") from None
-
-
-def _file_of(cls: type) -> str:
-    try:
-        return inspect.getfile(cls)
-    except TypeError:  # loaded by path and never registered, so only its own methods know
-        for value in vars(cls).values():
-            if inspect.isfunction(value):
-                return inspect.getfile(inspect.unwrap(value))
-        raise
 
 
 def _rules_for(spec: SubjectSpec, policy: PolicyFile) -> list[Rule]:

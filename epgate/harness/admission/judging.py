@@ -14,6 +14,7 @@ from epgate.harness.binding.places import PACKAGE
 from epgate.receipts.decision import Decision, Finding, judge
 from epgate.receipts.requirement import Evidence, Mode, Requirement
 from epgate.receipts.schema import Subject
+from epgate.subjects.declaration import DISTRIBUTED
 
 
 def decide(policy: PolicyFile, shelf: Shelf, root: Path | None = None) -> Decision:
@@ -45,9 +46,10 @@ def catalogue(requirement: Requirement) -> Callable[[Subject], list[Mode]]:
     files = [digest for digest in requirement.routings if digest not in ROUTINGS]
 
     def listed(subject: Subject) -> list[Mode]:
+        blind = subject.kind not in DISTRIBUTED
         return [
-            Mode(mode.gate.name, mode.routing, mode.gate.direction, mode.on_ranks, mode.default_worlds, mode.barred_by)
-            for mode in modes(subject.kind or "", subject.limits, subject.features, requirement.device, files)
+            Mode(m.gate.name, m.routing, m.gate.direction, m.on_ranks, m.default_worlds, m.barred_by, blind)
+            for m in modes(subject.kind or "", subject.limits, subject.features, requirement.device, files)
         ]
 
     return listed

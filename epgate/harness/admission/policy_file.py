@@ -9,7 +9,7 @@ from typing import get_args
 
 from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.harness.binding import spec as specs
-from epgate.harness.binding.places import sha256_of
+from epgate.harness.binding.places import PACKAGE, home, sha256_of
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.inputs.models import read_model
@@ -60,7 +60,8 @@ class PolicyFile:
             except UsageError as error:
                 errors.append(str(error))
                 continue
-            if root is None or found.module or Path(found.file).is_relative_to(root.resolve()):
+            installed = home(found.file) == "library" or Path(found.file).is_relative_to(PACKAGE)
+            if root is None or (found.module and installed) or Path(found.file).is_relative_to(root.resolve()):
                 return found
             errors.append(f"The subject {rule.subject!r} lies outside --root {root}.")
         raise UsageError(f"{self.path}: {errors[0]}")

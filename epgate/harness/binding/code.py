@@ -11,11 +11,8 @@ from typing import Any
 
 from epgate.harness.binding import libraries
 from epgate.harness.binding.places import PACKAGE, module_files, sha256_if_there, sha256_of
-from epgate.harness.binding.privacy import scrub
 from epgate.harness.binding.spec import SubjectSpec
 from epgate.receipts.schema import Code, Git, Place, SourceFile
-
-__all__ = ["CodeChanged", "bind", "git_state", "scrub", "suite_digest"]
 
 # Where compilers keep what they generate. The sources are bound, not these.
 _CACHE = re.compile(r"\.cache|\.triton|\.deep_ep|\.nv|torch_extensions|torchinductor_.*|tvm-ffi|__pycache__")

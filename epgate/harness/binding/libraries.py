@@ -71,6 +71,6 @@ def _loose(path: Path) -> Library:
 
 
 def digest_of(digests: dict[str, str]) -> str:
-    """One digest for a set of named files."""
+    """One digest for a set of named digests."""
     listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
     return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()

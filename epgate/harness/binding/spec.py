@@ -1,9 +1,11 @@
 """What `--subject` names: finding it without running it, and loading it in a rank."""
 
+import contextlib
 import difflib
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -58,6 +60,31 @@ def parse(text: str, base: Path | None = None) -> SubjectSpec:
     if found is None:
         raise UsageError(f"The subject's module {where!r} is neither in {base} nor on Python's import path.")
     return SubjectSpec(text, text, entry, str(found), where, str(base))
+
+
+def find_subject(subject: type | str, *bases: Path) -> SubjectSpec:
+    """From a class that is already imported, or from a name in the first of these folders that has it."""
+    if isinstance(subject, str):
+        for base in bases:
+            with contextlib.suppress(UsageError):
+                return parse(subject, base)
+        return parse(subject, *bases[:1])
+    if not isinstance(subject, type):
+        raise UsageError(f"Give the subject's class or its name, not a {type(subject).__name__}.")
+    for name, target in BUILT_IN.items():
+        if target == f"{subject.__module__}:{subject.__qualname__}":
+            return parse(name)
+    if not _dotted(subject.__qualname__) or (file := _file_of(subject)) is None:
+        raise UsageError(f"Another process cannot import {subject.__qualname__}. Define it at the top level of a file.")
+    return parse(f"{file}:{subject.__qualname__}")
+
+
+def _file_of(cls: type) -> str | None:
+    with contextlib.suppress(TypeError, OSError):
+        return inspect.getfile(cls)
+    # Loaded by path and never registered, so only its own methods know.
+    methods = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
+    return next(map(inspect.getfile, methods), None)
 
 
 def load(spec: SubjectSpec) -> type:

@@ -1,0 +1,77 @@
+"""`epgate run` from Python, and as pytest tests. See docs/pytest.md."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from rich.console import Console
+
+from epgate.harness.binding.spec import find_subject
+from epgate.harness.binding.tracer import Tracer
+from epgate.harness.commands.options import make_request
+from epgate.harness.errors import UsageError
+from epgate.harness.project import read_settings
+from epgate.harness.ranks import launched
+from epgate.harness.request import Request
+from epgate.harness.runner import run_request
+from epgate.harness.session import Report
+
+AnyPath = str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """Each is the option of `epgate run` that has its name."""
+
+    worlds: int | Sequence[int]
+    gates: str | Sequence[str]
+    routings: AnyPath | Sequence[AnyPath]
+    model: AnyPath
+    device: str
+    tokens: int
+    options: Mapping[str, Any]
+    seed: int
+    soak: int
+    timeout: float
+
+
+def run(
+    *subjects: type | str,
+    out: AnyPath | None = None,
+    key: AnyPath | None = None,
+    verbose: bool = False,
+    **settings: Unpack[Settings],
+) -> Report:
+    """Measure subjects on real ranks, and write signed receipts. A failed gate is in the report, and is not raised.
+
+    Raises `UsageError` where the command would exit 2. `verbose` prints what the command prints.
+    """
+    request = request_of(subjects, {**settings, "out": out, "key": key}, [Path.cwd()], "epgate.run")
+    report = run_request(request, Console(highlight=False, quiet=not verbose))
+    if report.interrupted:
+        raise KeyboardInterrupt
+    return report
+
+
+def gate_tests(subject: type | str, **settings: Unpack[Settings]) -> Callable[[], None]:
+    """Assign this to a `test_` name in a test file, and pytest collects one test for each gate, world and routing."""
+
+    # Without the plugin, pytest collects this function in their place.
+    def stand_in() -> None:
+        raise UsageError(
+            "epgate's pytest plugin is not loaded. Install epgate, or give -p epgate.harness.pytest_plugin."
+        )
+
+    vars(stand_in)["epgate_tests"] = (subject, settings)
+    return stand_in
+
+
+def request_of(subjects: Sequence[type | str], given: Mapping[str, Any], bases: Sequence[Path], source: str) -> Request:
+    if any(isinstance(finder, Tracer) for finder in sys.meta_path):
+        raise UsageError(f'Each rank imports the subject\'s file, so call {source} under `if __name__ == "__main__":`.')
+    if launched.world():
+        raise UsageError(f"{source} starts its own ranks. Under torchrun, use `-m epgate run`.")
+    names = [subject if isinstance(subject, str) else find_subject(subject).given for subject in subjects]
+    stated = {name: value for name, value in given.items() if value is not None}
+    return make_request(**read_settings({**stated, "subjects": names}, bases, source))
