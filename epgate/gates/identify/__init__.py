@@ -1,0 +1,1 @@
+"""What `identify` asks of a subject. These modules record its answers, and judge none of them."""

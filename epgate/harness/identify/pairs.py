@@ -1,0 +1,64 @@
+"""Whether two subjects give the same bits, judged by their real outputs alone."""
+
+from dataclasses import dataclass
+
+from epgate.gates.check import show
+from epgate.gates.identify.tokens import Tokens
+from epgate.harness.identify import smallest
+from epgate.harness.identify.answers import disagreement, unlike_values
+from epgate.harness.identify.examinee import Examinee
+from epgate.harness.identify.findings import Difference, Pair, Witness
+
+
+@dataclass(frozen=True)
+class Dispute:
+    """Two subjects whose sums differ, and the elements to try again alone."""
+
+    pair: Pair
+    first: Examinee
+    second: Examinee
+    candidates: list[tuple[int, int]]
+
+
+def compare(pair: Pair, first: Examinee, second: Examinee, tokens: Tokens) -> Dispute | None:
+    """Fill `pair` in, but for its smallest input."""
+    wires = first.declared.wire, second.declared.wire
+    if {first.declared.kind, second.declared.kind} <= {"transport", "redundant"} or wires[0] != wires[1]:
+        pair.compared.append("dispatch")
+        if wires[0] != wires[1]:
+            pair.differences.append(Difference("dispatch", f"the experts get their rows as {' and as '.join(wires)}"))
+    if first.dense and second.dense:
+        pair.compared.append("experts")
+        if detail := _experts_difference(first, second):
+            pair.differences.append(Difference("experts", detail))
+    pair.compared.append("combine")
+    differs = disagreement(first.sums, second.sums)
+    if differs.any():
+        pair.differences.append(Difference("combine", f"{int(differs.sum()):,} of {differs.numel():,} sums differ"))
+    pair.agree = not pair.differences
+    return Dispute(pair, first, second, smallest.candidates(tokens, differs)) if differs.any() else None
+
+
+def _experts_difference(first: Examinee, second: Examinee) -> str | None:
+    for name, ours in first.dense.items():
+        differs = disagreement(ours, second.dense[name])
+        for token, column in differs.nonzero()[:1].tolist():
+            values = " and ".join(
+                show(value) for _, value in unlike_values(ours, second.dense[name], token, column) or ()
+            )
+            return (
+                f"with one slot a token and {name}, {int(differs.sum()):,} of {differs.numel():,} outputs differ; "
+                f"the first is {values}"
+            )
+    return None
+
+
+def settle(dispute: Dispute, tokens: Tokens, tried: list[tuple[int, int]]) -> Witness | None:
+    """The first candidate on which both really differed when given it alone. Their `alone` follow `tried`."""
+    first, second = dispute.first, dispute.second
+    for token, column in dispute.candidates if first.sound and second.sound else ():
+        if outputs := unlike_values(first.alone, second.alone, tried.index((token, column)), column):
+            return smallest.witness(tokens, token, column, outputs, confirmed=True)
+    token, column = dispute.candidates[0]
+    outputs = unlike_values(first.sums, second.sums, token, column)
+    return smallest.witness(tokens, token, column, outputs, confirmed=False) if outputs else None

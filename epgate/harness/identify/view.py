@@ -1,0 +1,94 @@
+"""The findings of `identify`, in words."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from epgate.harness.identify.findings import Arithmetic, Findings, Number, Pair, Subject, Witness
+from epgate.harness.views.text import COLOURS, count, one_line, quoted, say
+
+_MOST_PROGRAMS = 4
+_VARIES = {"rank": "the rank that sends a token", "batch": "a token's batch, its rows' order, or the call"}
+_STAGES = {"dispatch": "the rows sent", "experts": "the experts' GEMMs", "combine": "the sum over slots"}
+
+
+def show(findings: Findings, console: Console) -> None:
+    sizes = findings.geometry
+    shape = f"H={sizes.hidden}, E={sizes.experts}, K={sizes.top_k}, I={sizes.intermediate}"
+    say(console, f"{shape}, world {findings.world}, on {findings.device}")
+    for note in findings.notes:
+        say(console, note)
+    for subject in findings.subjects:
+        _show_subject(subject, console)
+    for pair in findings.pairs:
+        _show_pair(pair, console)
+
+
+def _show_subject(subject: Subject, console: Console) -> None:
+    claim = f" ({subject.kind}, declares {subject.declared})" if subject.kind else ""
+    say(console, "\n" + one_line(subject.subject) + claim, "bold")
+    if subject.arithmetic:
+        for line in _arithmetic(subject.arithmetic):
+            say(console, f"  {line}")
+        if subject.arithmetic.as_declared is False:
+            say(console, f"  It does NOT run the {subject.declared} that it declares.", COLOURS["failed"])
+    if subject.status == "failed":
+        say(console, "  FAILED", COLOURS["failed"])
+    elif subject.status != "probed":
+        say(console, "  Not measured", COLOURS["not_measured"])
+    if subject.reason:
+        say(console, quoted(subject.reason, "  "))
+
+
+def _arithmetic(found: Arithmetic) -> Iterator[str]:
+    if found.varies_with:
+        yield f"Its bits vary with {', and with '.join(_VARIES[cause] for cause in found.varies_with)}."
+    if found.nearest:
+        where = " of rank 0's full batches" if found.varies_with else ""
+        missed = f"{found.nearest.differing:,} of {found.elements:,} sums{where}"
+        yield f"No known program fits. The nearest misses {missed}:"
+        yield f"  {found.nearest.program}"
+        return
+    if len(found.programs) == 1:
+        yield f"It runs: {found.programs[0]}"
+    else:
+        yield f"{len(found.programs)} programs fit, and these probes cannot tell them apart at this geometry:"
+        yield from (f"  {program}" for program in found.programs[:_MOST_PROGRAMS])
+        if len(found.programs) > _MOST_PROGRAMS:
+            yield f"  and {len(found.programs) - _MOST_PROGRAMS} more, which --json lists"
+    if not found.reductions:
+        yield "No `reduction` names that."
+    else:
+        names = " or ".join(f'"{name}"' for name in found.reductions)
+        yield f"That is reduction = {names}" + (", as declared." if found.as_declared else ".")
+
+
+def _show_pair(pair: Pair, console: Console) -> None:
+    names = one_line(" and ".join(pair.subjects))
+    if pair.agree is None:
+        say(console, f"\n{names}: not compared", COLOURS["not_measured"])
+    elif pair.agree:
+        say(console, f"\n{names} agree bit for bit on every probe", COLOURS["passed"])
+        say(console, f"  Compared: {', '.join(_STAGES[stage] for stage in pair.compared)}.")
+    else:
+        say(console, f"\n{names} DIFFER", COLOURS["failed"])
+    for difference in pair.differences:
+        say(console, f"  In {_STAGES[difference.stage]}: {difference.detail}.")
+    for line in _witness(pair.smallest, pair.subjects) if pair.smallest else ():
+        say(console, one_line(f"  {line}"))
+
+
+def _witness(witness: Witness, names: list[str]) -> Iterator[str]:
+    size = f"one token, {count(len(witness.slots), 'active slot')}, column {witness.column}"
+    if witness.confirmed:
+        yield f"Smallest input, run on both: {size}"
+    else:
+        yield f"Smallest difference, seen within a batch and NOT confirmed alone: {size}"
+    for slot in witness.slots:
+        yield f"  slot {slot.slot}, expert {slot.expert}: weight {_number(slot.weight)} x output {_number(slot.term)}"
+    for name, output in zip(names, witness.outputs, strict=True):
+        yield f"  {name} gives {_number(output.number)}" + (f" on rank {output.rank}" if output.rank else "")
+
+
+def _number(number: Number) -> str:
+    return f"{number.bits} ({number.value})"
