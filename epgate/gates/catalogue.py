@@ -65,6 +65,8 @@ GATES = [
          needs="world_invariant"),
     Gate("sequence", _MOVERS, "sequence", "Does one instance stay right over many unlike calls?", ("uneven",)),
     Gate("reopen", _MOVERS, "reopen", "Do instances stay apart, and work after another is closed?", _EVEN),
+    Gate("lifetime", ("transport",), "lifetime", "Is its buffer destroyed once, and kept if that fails?", _EVEN,
+         feature="cleanup-registry"),
     Gate("microbatches", _MOVERS, "microbatches", "Are gradients right after later calls, and under recompute?",
          ("balanced", "uneven", "starved-rank"), direction="backward"),
     Gate("in-flight", ("transport",), "in_flight", "Can several dispatches wait for their combines?", ("uneven",),
@@ -145,7 +147,7 @@ GATES = [
 # fmt: on
 
 # Those with gates of their own, and those that make other gates stricter.
-FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients", "cleanup-registry", "main-grad"}
+FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients", "main-grad"}
 
 
 @dataclass(frozen=True)

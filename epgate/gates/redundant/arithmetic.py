@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from epgate.gates import arithmetic
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.inputs import sized, wired
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.redundant.plan import scripted_trip
 from epgate.gates.trial import Trial
 
@@ -16,4 +16,4 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def run(trial: Trial) -> None:
-    scripted_trip(Loaded(trial, open_subject(trial), wired(trial.scene).weights), arithmetic.batch(trial.scene))
+    scripted_trip(Loaded(trial, trial.open(), wired(trial.scene).weights), arithmetic.batch(trial.scene))

@@ -7,7 +7,7 @@ from epgate.gates.flight import BOTH
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.gradients import Ledger
 from epgate.gates.redundant.inputs import intermediate, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Trial
 
 
@@ -31,7 +31,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def run(trial: Trial) -> None:
-    subject, experts = open_subject(trial), wired(trial.scene)
+    subject, experts = trial.open(), wired(trial.scene)
     batch = wired_batch(trial.scene, experts)
     if trial.params["backward"] and trial.declared.limits.backward:
         ledger = Ledger(trial, subject, experts)

@@ -7,7 +7,7 @@ import numpy as np
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Stepwise, require_slot_use
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded, open_with_slots
 from epgate.gates.redundant.slots import probe
 from epgate.gates.routing import Routes
 from epgate.gates.trial import NotMeasured, Trial
@@ -36,7 +36,7 @@ def _spread_thin(trial: Trial, starved: int) -> Routes:
 def run(trial: Trial) -> None:
     if trial.world == 1:
         raise NotMeasured("one rank has nobody to borrow from")
-    subject, flights = open_subject(trial, trial.params["slots"]), []
+    subject, flights = open_with_slots(trial, trial.params["slots"]), []
     # The second layer borrows the same experts as the first, and the third others.
     for step, starved in enumerate((0, 0, trial.world - 1)):
         trial.check.step = step

@@ -16,10 +16,9 @@ from epgate.gates.trial import Abandoned, NotMeasured, Trial
 from epgate.oracles import gradients
 
 
-def forward(loaded: Loaded, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
+def forward(subject: Any, layer: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
     """The subject's four steps, and nothing of the gate's between them."""
-    subject = loaded.subject
-    rows, _, _, handle = subject.dispatch(loaded.layer, x, expert_ids, weights)
+    rows, _, _, handle = subject.dispatch(layer, x, expert_ids, weights)
     subject.prefetch(handle)
     return subject.combine(subject.compute(rows, handle), handle)
 
@@ -42,7 +41,7 @@ class Whole(Flight):
         """Left to `combine`."""
 
     def combine_call(self) -> tuple[Callable[..., Any], dict[str, Tensor]]:
-        return partial(forward, self.loaded), self.inputs()
+        return partial(forward, self.subject, self.loaded.layer), self.inputs()
 
     def _check_row_gradients(self) -> None:
         if (got := self.gradient_of("x", self.x)) is None:

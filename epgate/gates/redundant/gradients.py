@@ -14,7 +14,7 @@ from epgate.gates.check import axes
 from epgate.gates.flight import BOTH
 from epgate.gates.redundant.flights import Stepwise, Whole, require_slot_use
 from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, open_subject
+from epgate.gates.redundant.loaded import PROJECTIONS, Loaded
 from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.wired import Wired
 
@@ -84,7 +84,7 @@ def _recomputed(loaded: Loaded, batch: Batch) -> Whole:
 
 
 def run(trial: Trial) -> None:
-    subject, scene, wants = open_subject(trial), trial.scene, trial.params.get("wants", BOTH)
+    subject, scene, wants = trial.open(), trial.scene, trial.params.get("wants", BOTH)
     ledger = Ledger(trial, subject, wired(scene))
     flights = [Stepwise(ledger.loaded, wired_batch(scene, ledger.experts), wants).fly()]
     if trial.params.get("layers"):

@@ -22,14 +22,25 @@ GRADIENT_COLUMNS = 8  # non-zero in a token's output gradient, so that no sum in
 def sized(
     setting: Setting, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any
 ) -> Case:
-    """A case whose intermediate size is scaled down until a layer fits. The plan and the routes do not depend on it."""
+    """A case whose intermediate size is scaled down until a layer fits. The plan and the routes do not depend on it.
+
+    Its `notes` go into the receipt when a layer is loaded.
+    """
     case = setting.case(label, draw, sizes, **params)
     geometry, step = case.geometry, math.lcm(8, setting.declared.limits.intermediate_multiple)
     most = max(step, MOST_WEIGHTS // (3 * geometry.experts * geometry.hidden) // step * step)
     if geometry.intermediate <= most:
         return case
-    note = f"intermediate size scaled down from {geometry.intermediate} to {most}"
-    return replace(case, geometry=replace(geometry, intermediate=most), params={**params, "note": note})
+    notes = [*params.get("notes", ()), f"intermediate scaled down from {geometry.intermediate} to {most}"]
+    return replace(case, geometry=replace(geometry, intermediate=most), params={**params, "notes": notes})
+
+
+def scaled_down(setting: Setting, label: str, most: dict[str, int], **params: Any) -> Case:
+    """A case that caps these sizes of the geometry, and says so."""
+    asked = vars(setting.geometry)
+    sizes = {name: size for name, size in most.items() if size < asked[name]}
+    notes = [f"{name} scaled down from {asked[name]} to {size}" for name, size in sizes.items()]
+    return sized(setting, label, sizes=sizes, notes=notes, **params)
 
 
 def intermediate(setting: Setting, wanted: int) -> int:
@@ -48,6 +59,16 @@ def routes_named(scene: Scene, routing: str, number: int = 0, tokens: int | None
 def forcing(scene: Scene) -> Routes:
     """Every token to the same K neighbouring experts, which no plan can balance without slots."""
     return routes_named(scene, "hot-expert", scene.seed % 2)
+
+
+def dense(scene: Scene, experts: Tensor) -> tuple[Tensor, Tensor]:
+    """Normal weights, [n,2I,H] and [n,H,I]. Every sum is inexact, so a change of order shows."""
+    hidden, intermediate = scene.case.geometry.hidden, scene.case.geometry.intermediate
+    values = np.empty((len(experts), 3 * intermediate, hidden), np.float32)
+    for expert, into in zip(experts.tolist(), values, strict=True):
+        np.random.default_rng([scene.seed, expert]).standard_normal(dtype=np.float32, out=into)
+    w_gate_up, w_down = (torch.from_numpy(values) * hidden**-0.5).bfloat16().split(2 * intermediate, dim=1)
+    return w_gate_up.contiguous(), w_down.mT.contiguous()
 
 
 def wired(scene: Scene, layer: int = 0) -> Wired:

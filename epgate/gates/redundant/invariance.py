@@ -3,17 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes, raw
 from epgate.gates.redundant.flights import forward
-from epgate.gates.redundant.inputs import routes_named, sized
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.inputs import dense, routes_named, sized
+from epgate.gates.redundant.loaded import Loaded, open_with_slots
 from epgate.gates.trial import Abandoned, Trial
 
 PROBES = 6
@@ -25,26 +25,16 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield replace(case, across_worlds=setting.declared.limits.world_invariant)
 
 
-def _dense(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
-    """Every weight is non-zero and every sum inexact, so that a change of order shows."""
-    hidden, intermediate = trial.geometry.hidden, trial.geometry.intermediate
-    values = np.empty((len(experts), 3 * intermediate, hidden), np.float32)
-    for expert, into in zip(experts.tolist(), values, strict=True):
-        np.random.default_rng([trial.seed, expert]).standard_normal(dtype=np.float32, out=into)
-    w_gate_up, w_down = (torch.from_numpy(values) * hidden**-0.5).bfloat16().split(2 * intermediate, dim=1)
-    return w_gate_up.contiguous(), w_down.mT.contiguous()
-
-
 def run(trial: Trial) -> None:
     geometry, limits, rng = trial.geometry, trial.declared.limits, np.random.default_rng(trial.seed)
     # The same probes on every rank and at every world.
     probe_ids = np.stack([rng.permutation(geometry.experts)[: geometry.top_k] for _ in range(PROBES)])
     weights = rng.uniform(0.1, 1.5, (geometry.max_tokens, geometry.top_k)).astype(np.float32)
     noise = fields.noise(trial.seed, geometry.hidden)
-    layers = [Loaded(trial, open_subject(trial), lambda experts: _dense(trial, experts))]
+    layers = [Loaded(trial, trial.open(), partial(dense, trial.scene))]
     rounds = [(name, layers[0]) for name in NEIGHBOURS]
     if limits.fewer_slots:
-        rounds.append(("starved-rank", Loaded(trial, open_subject(trial, slots=1), layers[0].source)))
+        rounds.append(("starved-rank", Loaded(trial, open_with_slots(trial, slots=1), layers[0].source)))
     first = None
     for step, (name, loaded) in enumerate(rounds):
         trial.check.step = step
@@ -53,7 +43,7 @@ def run(trial: Trial) -> None:
         order = np.roll(np.arange(len(ids)), step * (trial.rank + 1))
         tokens = np.where(order < PROBES, order, order + trial.rank * geometry.max_tokens)
         inputs = (noise(tokens, 0 * tokens), torch.from_numpy(ids[order]), torch.from_numpy(weights[order]))
-        out = trial.call("combine", forward, loaded, *(part.to(trial.device) for part in inputs))
+        out = trial.call("combine", forward, loaded.subject, loaded.layer, *(part.to(trial.device) for part in inputs))
         if not trial.check.tensor("combine", "the output", out, (len(ids), geometry.hidden), torch.bfloat16):
             raise Abandoned
         probes = out.detach().cpu()[torch.from_numpy(order.argsort()[:PROBES])]

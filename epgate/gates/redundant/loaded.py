@@ -14,11 +14,8 @@ PROJECTIONS = ("gate", "up", "down")
 Source = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def open_subject(trial: Trial, slots: int | None = None) -> Any:
-    if note := trial.params.get("note"):
-        trial.notes.add(note)
-    options = trial.options
-    trial.options = options if slots is None else {**options, "slots": slots}
+def open_with_slots(trial: Trial, slots: int) -> Any:
+    options, trial.options = trial.options, {**trial.options, "slots": slots}
     try:
         return trial.open()
     finally:
@@ -50,6 +47,7 @@ class Loaded:
     def __init__(self, trial: Trial, subject: Any, source: Source, trainable: bool = False) -> None:
         self.trial, self.subject, self.source = trial, subject, source
         self.home = home_experts(trial)
+        trial.notes.update(trial.params.get("notes", ()))
         self.w_gate_up, self.w_down = (
             weight.to(trial.device).requires_grad_(trainable) for weight in source(torch.tensor(self.home))
         )

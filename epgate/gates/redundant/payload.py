@@ -12,7 +12,7 @@ from epgate.gates.case import Case, Setting
 from epgate.gates.flight import NAN
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.inputs import routes_named, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.redundant.plan import scripted_trip
 from epgate.gates.trial import Trial
 
@@ -33,7 +33,7 @@ def _every_pattern(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def run(trial: Trial) -> None:
-    scene, subject = trial.scene, open_subject(trial)
+    scene, subject = trial.scene, trial.open()
     if trial.params["patterns"]:
         batch = random_batch(scene)
         x, outputs = fields.stamped(fields.patterns(trial.geometry.hidden)), fields.poisoned(batch.outputs, 5)

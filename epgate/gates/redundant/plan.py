@@ -6,7 +6,7 @@ from epgate.gates.batch import Batch, random_batch
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.inputs import sized, wired
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Trial
 
 
@@ -26,4 +26,4 @@ def scripted_trip(loaded: Loaded, batch: Batch, *, prefetch: bool = False) -> No
 
 
 def run(trial: Trial) -> None:
-    scripted_trip(Loaded(trial, open_subject(trial), wired(trial.scene).weights), random_batch(trial.scene))
+    scripted_trip(Loaded(trial, trial.open(), wired(trial.scene).weights), random_batch(trial.scene))

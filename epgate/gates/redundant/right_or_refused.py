@@ -9,7 +9,7 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Stepwise, Whole
 from epgate.gates.redundant.inputs import forcing, routes_named, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.routing import Routes
 from epgate.gates.trial import SubjectError, Trial
 
@@ -107,7 +107,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 def run(trial: Trial) -> None:
     name = trial.params["attempt"]
-    attempt = _ATTEMPTS[name](Loaded(trial, open_subject(trial), wired(trial.scene).weights))
+    attempt = _ATTEMPTS[name](Loaded(trial, trial.open(), wired(trial.scene).weights))
     try:
         attempt()
     except SubjectError as error:

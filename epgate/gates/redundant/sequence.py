@@ -8,8 +8,8 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.catalogue import ROUTINGS
 from epgate.gates.redundant.flights import Whole
-from epgate.gates.redundant.inputs import intermediate, routes_named, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.inputs import intermediate, routes_named, scaled_down, wired, wired_batch
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Trial
 
 ROUNDS = 100
@@ -18,17 +18,15 @@ DELAY = 0.05  # seconds
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    geometry = setting.geometry
     # A GPU's races need real sizes to show. On the CPU these would only cost time.
-    small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8), "max_tokens": setting.tokens(8)}
-    small["top_k"] = min(geometry.top_k, 3)
-    sizes = small if setting.device == "cpu" else {}
-    yield sized(setting, f"{ROUNDS + setting.soak} rounds", sizes=sizes, rounds=ROUNDS + setting.soak)
+    small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8), "top_k": 3, "max_tokens": 8}
+    rounds = ROUNDS + setting.soak
+    yield scaled_down(setting, f"{rounds} rounds", small if setting.device == "cpu" else {}, rounds=rounds)
 
 
 def run(trial: Trial) -> None:
     scene, most = trial.scene, trial.geometry.max_tokens
-    subject, experts = open_subject(trial), [wired(scene, layer) for layer in range(2)]
+    subject, experts = trial.open(), [wired(scene, layer) for layer in range(2)]
     layers = [Loaded(trial, subject, one.weights) for one in experts]
     names = [name for name in ROUTINGS if name != "dropped-slots" or trial.declared.limits.inactive_slots]
     buffers: dict[str, Tensor] = {}
@@ -43,7 +41,7 @@ def run(trial: Trial) -> None:
         trial.check.step = step
         if step == rounds:
             trial.close(subject)
-            subject = open_subject(trial)
+            subject = trial.open()
             layers = [Loaded(trial, subject, one.weights) for one in experts]
         # Two rounds in a row have one routing, on the same layer or on both.
         pair, layer = step // 2, step // 3 % 2

@@ -9,7 +9,7 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Whole, forward
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Trial
 
 SPOILERS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
@@ -33,9 +33,11 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 def run(trial: Trial) -> None:
     experts = wired(trial.scene)
-    loaded = Loaded(trial, open_subject(trial), experts.weights)
+    loaded = Loaded(trial, trial.open(), experts.weights)
     flight = Whole(loaded, wired_batch(trial.scene, experts))
     for what, (name, spoil) in SPOILERS.items():
         inputs = flight.inputs()
-        trial.refuses("dispatch", what, partial(forward, loaded), **{**inputs, name: spoil(inputs[name])})
+        trial.refuses(
+            "dispatch", what, partial(forward, loaded.subject, loaded.layer), **{**inputs, name: spoil(inputs[name])}
+        )
     flight.combine()  # a refusal leaves the instance usable

@@ -15,7 +15,7 @@ import torch
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Stepwise, require_slot_use
 from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, open_subject, poison, restorer
+from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, poison, restorer
 from epgate.gates.redundant.together import barrier
 from epgate.gates.routing import Routes
 from epgate.gates.trial import Trial
@@ -41,7 +41,7 @@ def run(trial: Trial) -> None:
         trial.tick()
 
     with patch.dict(os.environ, trial.params.get("environment", {})):
-        subject, experts = open_subject(trial), [wired(scene, layer) for layer in range(1 + stale)]
+        subject, experts = trial.open(), [wired(scene, layer) for layer in range(1 + stale)]
         layers = [Loaded(trial, subject, one.weights) for one in experts]
         for loaded in layers:
             poison(loaded.tensors(loaded.slot_rows))

@@ -1,7 +1,7 @@
 """On weights that reach the curve of SiLU, do the output and every gradient match the unsharded layer?"""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +12,12 @@ from epgate.gates.batch import routes_of
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.redundant.flights import forward
-from epgate.gates.redundant.inputs import sized
-from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, open_subject
+from epgate.gates.redundant.inputs import scaled_down
+from epgate.gates.redundant.loaded import PROJECTIONS, Loaded
+from epgate.gates.redundant.unsharded import Unsharded
+from epgate.gates.routing import Routes
 from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles import bounds
-from epgate.oracles.layer import Layer, moe_layer
 
 TAPS = 16  # non-zero weights in a row of gate or up
 # Roundings to BF16 that a term may meet. Forward: the sigmoid, SiLU, the product with up, the weighted row, and one
@@ -26,11 +27,11 @@ FORWARD, BACKWARD = 5, 10
 
 def cases(setting: Setting) -> Iterator[Case]:
     # The FP64 layer is dear, so it gets few experts.
-    experts = min(setting.geometry.experts, setting.experts(2 * max(setting.world, setting.geometry.top_k)))
-    yield sized(setting, f"E={experts}", sizes={"experts": experts})
+    experts = setting.experts(2 * max(setting.world, setting.geometry.top_k))
+    yield scaled_down(setting, "curved experts", {"experts": experts})
 
 
-def curved(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
+def _curved(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
     """On small whole numbers, gate and up are exact halves, and each output is one activation times one weight."""
     hidden, intermediate = trial.geometry.hidden, trial.geometry.intermediate
     w_gate_up = np.zeros((len(experts), 2 * intermediate, hidden), np.float32)
@@ -42,53 +43,28 @@ def curved(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(w_gate_up).bfloat16(), torch.from_numpy(w_down).bfloat16()
 
 
-class Inputs:
-    """The whole world's tokens, and the FP64 layer over any of them."""
-
-    def __init__(self, trial: Trial) -> None:
-        routes, hidden = routes_of(trial.scene), trial.geometry.hidden
-        everyone, self.span = np.arange(len(routes.ids)), routes.span(trial.rank)
-        self.ids = torch.from_numpy(routes.ids)
-        self.x, self.grad = (fields.integers(trial.seed + n, hidden, 2)(everyone, 0 * everyone) for n in range(2))
-        self.weights = torch.from_numpy(np.random.default_rng(trial.seed).uniform(0.1, 1.5, routes.ids.shape)).float()
-
-        @cache
-        def expert(number: int) -> tuple[Tensor, Tensor]:
-            w_gate_up, w_down = curved(trial, torch.tensor([number]))
-            return w_gate_up[0], w_down[0]
-
-        self._expert = expert
-
-    def mine(self, device: torch.device) -> list[Tensor]:
-        return [part[self.span].to(device, copy=True) for part in (self.x, self.ids, self.weights)]
-
-    def layer(self, tokens: slice, experts: range) -> tuple[Layer, Layer]:
-        ids = self.ids[tokens].masked_fill((self.ids[tokens] < experts.start) | (self.ids[tokens] >= experts.stop), -1)
-        return moe_layer(self.x[tokens], ids, self.weights[tokens], self._expert, self.grad[tokens])
+def _world(trial: Trial, routes: Routes) -> Unsharded:
+    everyone, hidden = np.arange(len(routes.ids)), trial.geometry.hidden
+    x, grad = (fields.integers(trial.seed + n, hidden, 2)(everyone, 0 * everyone) for n in range(2))
+    weights = torch.from_numpy(np.random.default_rng(trial.seed).uniform(0.1, 1.5, routes.ids.shape)).float()
+    return Unsharded(x, torch.from_numpy(routes.ids), weights, grad, partial(_curved, trial))
 
 
 def _forward(loaded: Loaded, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    out: object = loaded.trial.call("combine", forward, loaded, x, ids, weights)
+    out: object = loaded.trial.call("combine", forward, loaded.subject, loaded.layer, x, ids, weights)
     if not loaded.trial.check.tensor("combine", "the output", out, x.shape, torch.bfloat16):
         raise Abandoned
     return out
 
 
-def plain_run(trial: Trial) -> tuple[Tensor, Tensor]:
-    """One ordinary forward, and its FP64 answer."""
-    inputs = Inputs(trial)
-    loaded = Loaded(trial, open_subject(trial), lambda experts: curved(trial, experts))
-    out = _forward(loaded, *inputs.mine(trial.device))
-    return out, inputs.layer(inputs.span, range(trial.geometry.experts))[0].out
-
-
 def run(trial: Trial) -> None:
-    check, geometry, limits, inputs = trial.check, trial.geometry, trial.declared.limits, Inputs(trial)
-    loaded = Loaded(trial, open_subject(trial), lambda experts: curved(trial, experts), trainable=limits.backward)
-    x, ids, weights = inputs.mine(trial.device)
+    check, geometry, limits, routes = trial.check, trial.geometry, trial.declared.limits, routes_of(trial.scene)
+    whole, mine = _world(trial, routes), routes.span(trial.rank)
+    loaded = Loaded(trial, trial.open(), whole.source, trainable=limits.backward)
+    x, ids, weights = whole.inputs(mine, trial.device)
     out = _forward(loaded, x.requires_grad_(limits.backward), ids, weights.requires_grad_(limits.backward))
-    value, size = inputs.layer(inputs.span, range(geometry.experts))
-    sums = geometry.hidden + 2 * geometry.intermediate + inputs.ids.numel()
+    value, size = whole.of_tokens(mine)
+    sums = geometry.hidden + 2 * geometry.intermediate + routes.ids.size
     # A subject that adds the slots in BF16 declares so.
     additions = geometry.top_k if trial.declared.reduction == "bf16_by_expert" else 0
     slack = size.out * bounds.growth(bf16=FORWARD + additions, fp32=sums)
@@ -98,7 +74,7 @@ def run(trial: Trial) -> None:
         check.bits("combine", "the output of a rerun", again, out.detach(), axes("token", "column"))
     if not limits.backward:
         return
-    trial.call("backward", torch.autograd.backward, out, inputs.grad[inputs.span].to(trial.device))
+    trial.call("backward", torch.autograd.backward, out, whole.grad[mine].to(trial.device))
     for name, leaf, exact, magnitude, roundings in (
         ("x", x, value.d_x, size.d_x, BACKWARD + geometry.top_k),
         ("the routing weights", weights, value.d_weights, size.d_weights, FORWARD),
@@ -107,7 +83,7 @@ def run(trial: Trial) -> None:
         if check.that("backward", found is not None, f"{name} got no gradient") and found is not None:
             slack = magnitude * bounds.growth(bf16=roundings, fp32=sums)
             check.near("backward", what, found, exact, slack, axes("token", "column"))
-    value, size = inputs.layer(slice(None), loaded.home)
+    value, size = whole.of_experts(loaded.home)
     for expert, row in loaded.rows(value.d_down, "grad_rows").items():
         exacts, magnitudes = ((*layer.d_gate_up[expert].chunk(2), layer.d_down[expert]) for layer in (value, size))
         for name, got, exact, magnitude in zip(PROJECTIONS, row, exacts, magnitudes, strict=True):

@@ -8,7 +8,7 @@ import torch
 from epgate.gates.case import Case, Setting
 from epgate.gates.redundant.flights import Whole
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded, open_subject
+from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Trial
 
 # A `load` without these keywords refuses them as it is: Python raises TypeError.
@@ -34,7 +34,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def run(trial: Trial) -> None:
-    subject, experts = open_subject(trial), wired(trial.scene)
+    subject, experts = trial.open(), wired(trial.scene)
     loaded = Loaded(trial, subject, experts.weights)
     gate_up, down = loaded.w_gate_up, loaded.w_down
     wrong = {

@@ -157,6 +157,16 @@ class ListsIdleSlots(RedundantExperts):
 
 
 @fault("plan")
+class OmitsUsedSlot(RedundantExperts):
+    """Leaves its first replica out of experts_to_copy, though that slot's group has rows."""
+
+    def dispatch(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Batch]:
+        rows, cu_seqlens, experts_to_copy, handle = super().dispatch(*arguments)
+        experts_to_copy[0] = -1
+        return rows, cu_seqlens, experts_to_copy, handle
+
+
+@fault("plan")
 class SegmentsPastCapacity(RedundantExperts):
     """Sizes its buffer for the routes and one block of padding, though every group is padded."""
 

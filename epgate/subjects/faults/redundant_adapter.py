@@ -1,18 +1,15 @@
-"""Faults in what a redundant-expert adapter computes, what it refuses, and how long its buffer lives."""
+"""Faults in what a redundant-expert adapter computes and what it refuses."""
 
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from epgate.subjects import lifetime
 from epgate.subjects.faults import fault
 from epgate.subjects.redundant import swiglu
 from epgate.subjects.redundant.adapter import Batch, Layer
-from epgate.subjects.redundant.buffer import Buffer, Expert, Layout, Rows
-from epgate.subjects.redundant.distributed import DistributedBuffer
+from epgate.subjects.redundant.buffer import Expert, Layout, Rows
 from epgate.subjects.redundant.subject import RedundantExperts
 
 Dispatched = tuple[Tensor, Tensor, Tensor, Batch]
@@ -121,37 +118,3 @@ class OverlapsTwoBatches(RedundantExperts):
 
     def _check_handle(self, handle: Batch) -> None:
         self._resident = handle.layout
-
-
-@fault("lifetime")
-class LosesBuffer(RedundantExperts):
-    """Gives its buffer up before destroying it, so a destroy that raises can never be tried again."""
-
-    _closed = False
-
-    def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            super().close()
-
-
-@fault("lifetime")
-class HidesFailedDestroy(RedundantExperts):
-    """Swallows the error of a destroy that failed."""
-
-    def close(self) -> None:
-        with suppress(Exception):
-            super().close()
-
-
-@fault("lifetime")
-class RegistersBeforeAllocating(RedundantExperts):
-    """Registers its buffer first, so the cleanup destroys one that was never allocated."""
-
-    def allocate(self, slots: int, padding: int) -> Buffer:
-        buffer = DistributedBuffer.__new__(DistributedBuffer)
-        early = lifetime.own(lambda: [buffer], lambda held: held and held[0].destroy())
-        cast(Any, buffer).__init__(self.peers.group, self.geometry, self.peers.device, slots, padding)
-        early.value.clear()
-        early.release()
-        return buffer

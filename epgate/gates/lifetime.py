@@ -1,0 +1,148 @@
+"""Is a buffer destroyed exactly once, newest first, and still owned after a `destroy` that raised?
+
+Failures are injected into the class of the subject's `buffer`, on every rank alike. Instances may share one buffer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+from epgate.gates.batch import sharp_batch
+from epgate.gates.case import Case, Setting
+from epgate.gates.round_trip import fly, new_flight
+from epgate.gates.trial import Abandoned, NotMeasured, SubjectError, Trial
+from epgate.subjects.lifetime import run_cleanups
+
+
+def _fail(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError("a failure that the gate injected")
+
+
+@contextmanager
+def _replaced(cls: type, name: str, function: Callable[..., object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(patch.object(cls, name, function))
+        except (TypeError, AttributeError) as error:
+            raise NotMeasured(f"no failure can be injected into {cls.__name__}: wrap it in a Python class") from error
+        yield
+
+
+class _Watch:
+    """Records each `destroy`, by the buffer's number in order of allocation, and fails the one that it is told to."""
+
+    def __init__(self, trial: Trial, patches: ExitStack, use: Callable[[Any], object]) -> None:
+        self.trial, self.patches, self.use = trial, patches, use
+        self.buffers: list[Any] = []
+        self.calls: list[int] = []
+        self.failing: int | None = None
+
+    def open(self) -> Any:
+        subject = self.trial.open()
+        buffer = self.trial.call("setup", getattr, subject, "buffer", None)
+        destroy = getattr(type(buffer), "destroy", None)
+        if not callable(destroy):
+            way_out = 'declare limits = {"buffer": False}'
+            if "cleanup-registry" in self.trial.declared.features:
+                way_out = 'do not declare "cleanup-registry"'
+            self.trial.check.fail("setup", f"there is no `buffer` with a `destroy` method; without one, {way_out}")
+            raise Abandoned
+        if not self.buffers:
+            self.patches.enter_context(_replaced(type(buffer), "destroy", lambda one: self._destroy(destroy, one)))
+        if self._number(buffer) < 0:
+            self.buffers.append(buffer)
+        return subject
+
+    def expect(self, what: str, function: Callable[[], object], calls: list[int], failing: int | None = None) -> None:
+        """`function` destroys exactly these buffers in this order, and raises only if one of them fails."""
+        self.calls, self.failing, raised = [], failing, False
+        try:
+            self.trial.call("close", function)
+        except SubjectError:
+            if failing is None:
+                raise
+            raised = True
+        self.failing = None
+        hint = " A buffer is lost." if len(self.calls) < len(calls) else ""
+        hint += " The buffer -1 was never allocated." if -1 in self.calls else ""
+        problem = f"{what} called destroy() on the buffers {self.calls}, numbered as allocated; required {calls}.{hint}"
+        if self.trial.check.that("close", self.calls == calls, problem):
+            self.trial.check.that("close", raised or failing is None, f"{what} hid the failure of destroy()")
+
+    @property
+    def newest_first(self) -> list[int]:
+        return list(reversed(range(len(self.buffers))))
+
+    def _number(self, buffer: Any) -> int:
+        return next((number for number, known in enumerate(self.buffers) if known is buffer), -1)
+
+    def _destroy(self, destroy: Callable[[Any], object], buffer: Any) -> object:
+        self.calls.append(number := self._number(buffer))
+        if number == self.failing:
+            _fail()
+        return destroy(buffer) if number >= 0 else None
+
+
+def _close_each(*subjects: Any) -> None:
+    for subject in subjects:
+        if hasattr(subject, "close"):
+            subject.close()
+
+
+def _close(watch: _Watch) -> None:
+    first, second = watch.open(), watch.open()
+    # A shared buffer, like that of a subject with no `close`, may last until the cleanup.
+    is_private = len(watch.buffers) == 2 and hasattr(first, "close")
+    watch.expect("close() of the newer instance", partial(_close_each, second), [1] if is_private else [])
+    watch.use(first)
+    if is_private:
+        watch.expect("close(), with destroy() failing,", first.close, [0], failing=0)
+        watch.expect("close(), after a destroy() that raised,", first.close, [0])
+
+    def finish() -> None:
+        _close_each(first)
+        run_cleanups()
+
+    watch.expect("a last close(), and then the cleanup,", finish, [] if is_private else watch.newest_first)
+
+
+def _reset(watch: _Watch) -> None:
+    subjects = [watch.open() for _ in range(3)]
+    order, middle = watch.newest_first, len(watch.buffers) // 2
+    watch.expect(f"the cleanup, with buffer {order[middle]} failing,", run_cleanups, order[: middle + 1], order[middle])
+    watch.expect("the cleanup's second attempt", run_cleanups, order[middle:])
+    watch.expect("close(), after the cleanup,", partial(_close_each, *subjects), [])
+    subject = watch.open()
+    if watch.trial.check.that("setup", len(watch.buffers) > len(order), "a new instance has a destroyed buffer"):
+        watch.use(subject)
+
+
+def _failed_allocation(watch: _Watch) -> None:
+    watch.open()
+    watch.expect("the cleanup", run_cleanups, [0])
+    with _replaced(type(watch.buffers[0]), "__init__", _fail), suppress(SubjectError):
+        watch.open()
+        watch.trial.check.fail("setup", "a new instance was made, although no buffer could be allocated")
+    watch.expect("the cleanup, after an allocation that failed,", run_cleanups, [])
+
+
+_SCRIPTS = {"close": _close, "context reset": _reset, "failed allocation": _failed_allocation}
+
+
+def cases(setting: Setting) -> Iterator[Case]:
+    for name in _SCRIPTS if "cleanup-registry" in setting.declared.features else ("close",):
+        yield setting.case(name)
+
+
+def play(trial: Trial, use: Callable[[Any], object]) -> None:
+    """Run the case's script. `use` takes one checked batch through an instance."""
+    # Whatever earlier cases left is not this case's business.
+    trial.call("close", run_cleanups)
+    with ExitStack() as patches:
+        _SCRIPTS[trial.case.label](_Watch(trial, patches, use))
+
+
+def run(trial: Trial) -> None:
+    play(trial, lambda subject: fly(new_flight(trial, subject, sharp_batch(trial.scene))))
