@@ -88,6 +88,7 @@ GATES = [
     Gate("rerun", _SWIGLU, "experts.determinism", "Does the same input give the same bytes?", _EVEN,
          needs="deterministic"),
     Gate("payload", _SWIGLU, "experts.payload", "Does every bit count, and does NaN stay where it is?", _EVEN),
+    Gate("shapes", ("experts",), "experts.shapes", "Are transposed expert weights rejected?", _EVEN),
     Gate("right-or-refused", _SWIGLU, "experts.right_or_refused", "Is unusual input either right or refused?", _EVEN),
     Gate("boundaries", _SWIGLU, "experts.boundaries", "Is it right on both sides of tile and integer limits?", _EVEN),
     Gate("invariance", _SWIGLU, "experts.invariance", "Do a token's bytes ignore its neighbours, position and rank?",

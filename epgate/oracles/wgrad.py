@@ -1,4 +1,6 @@
-"""A grouped weight gradient in FP64, and how far a sum in FP32 may be from it."""
+"""A grouped weight gradient in FP64, on the device of its inputs, and how far a sum in FP32 may be from it."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -6,18 +8,18 @@ from torch import Tensor
 from epgate.oracles import bounds
 
 
-def weight_gradient(grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, experts: slice) -> Tensor:
-    """[n,H,I] for these experts: the sum over each one's rows of grad (outer) act. Later rows are no one's."""
-    ends = [0, *offsets.tolist()]
-    spans = (slice(ends[expert], ends[expert + 1]) for expert in range(len(offsets))[experts])
-    return torch.stack([grad_rows[rows].double().T @ act_rows[rows].double() for rows in spans])
+def weight_gradient(grad_rows: Tensor, act_rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """[n,H,I]: for each of n experts, whose rows follow one another, the sum of grad (outer) act over its rows."""
+    total = grad_rows.new_empty(len(counts), grad_rows.shape[1], act_rows.shape[1], dtype=torch.float64)
+    for out, grad, act in zip(total, grad_rows.double().split(counts), act_rows.double().split(counts), strict=True):
+        torch.mm(grad.T, act, out=out)
+    return total
 
 
-def sum_slack(size: Tensor, terms: Tensor) -> Tensor:
-    """For `terms` [n] exact products and a starting value, whose magnitudes add up to `size` [n,H,I].
+def sum_slack(size: Tensor, counts: Sequence[int], calls: int) -> Tensor:
+    """For a starting value and `counts` exact products, added over `calls`, whose magnitudes add up to `size`.
 
     Any order is allowed, and each addition may truncate, as in a tensor core, which costs two roundings.
     """
-    return (
-        size * torch.tensor([bounds.growth(fp32=2 * (count + 1)) for count in terms.tolist()]).double()[:, None, None]
-    )
+    errors = [bounds.growth(fp32=2 * (count + calls)) if count else 0.0 for count in counts]
+    return size * size.new_tensor(errors)[:, None, None]

@@ -23,10 +23,10 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 
 def gate_values() -> Tensor:
-    """Every BF16 number from 1/256 to 256, then the powers of two far beyond, in both signs; shuffled."""
+    """Every BF16 number from 1/256 to 256 in both signs, zero, and powers of two that are tiny or huge; shuffled."""
     dense = torch.arange(119 << 7, 135 << 7, dtype=torch.int16).view(torch.bfloat16).double()
     sizes = torch.cat([dense, 2.0 ** torch.arange(-40.0, 41, 4, dtype=torch.float64)])
-    values = torch.cat([sizes, -sizes, sizes[:1] * 0])
+    values = torch.cat([sizes, -sizes[sizes <= 256], sizes[:1] * 0])
     return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
 
 

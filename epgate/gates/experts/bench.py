@@ -1,6 +1,6 @@
 """One instance of the subject on one rank, and the calls that a gate makes of it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,17 @@ from torch import Tensor
 
 from epgate.gates.batch import routes_of
 from epgate.gates.case import Draw
-from epgate.gates.check import axes
-from epgate.gates.diagnosis import explain_values
+from epgate.gates.experts.owed import Owed
 from epgate.gates.experts.problem import Problem
 from epgate.gates.flight import dirty_free_memory
 from epgate.gates.guarded import Guarded
 from epgate.gates.placement import expert_ranks, place
 from epgate.gates.routing import Routes, route
 from epgate.gates.trial import Abandoned, Trial
+from epgate.oracles import experts
+from epgate.oracles.experts import OUT
 
-EXPERT_WEIGHTS = ("w_gate_up", "w_down")
-DIFFERENTIABLE = ("x", "weights", *EXPERT_WEIGHTS)
+EXPERT_WEIGHTS, DIFFERENTIABLE = experts.EXPERT_WEIGHTS, experts.DIFFERENTIABLE
 MAIN_GRAD = "main-grad"
 
 
@@ -65,6 +65,9 @@ class Bench:
         literal = draw.ids is not None or draw.load is not None
         return Routes(place(trial, self.subject, routes.ids, literal)[0], routes.counts)
 
+    def owed(self, problem: Problem) -> Owed:
+        return Owed(problem, problem.routes.span(self.rank), self.local if self.world > 1 else None)
+
     def forward(self, *inputs: Tensor) -> Tensor:
         """The subject's output for the protocol's five inputs. A malformed one ends the case."""
         tokens, slots = inputs[1].shape
@@ -101,6 +104,7 @@ class Call:
         """`share` is an earlier call whose expert weights, and their gradients, this one uses too."""
         self.bench, self.check, self.problem, self.wants = bench, bench.check, problem, wants
         self.span, device = problem.routes.span(bench.rank), bench.trial.device
+        self.owed = bench.owed(problem)
         self.guards = {"x": Guarded.copy_of(problem.x[self.span], device)}
         self.inputs = {
             "x": self.guards["x"].tensor,
@@ -141,7 +145,7 @@ class Call:
         guarded.tensor.zero_().scatter_(2 if name == "w_down" else 1, index, live.to(device))
         return guarded
 
-    def _gathered(self, stage: str, what: str, name: str, full: Tensor) -> Tensor:
+    def live(self, stage: str, what: str, name: str, full: Tensor) -> Tensor:
         """The live channels of weights or of their gradient, on the CPU. All other channels must be zero."""
         full = full.detach()
         index = self._live_index(name, full.device)
@@ -183,19 +187,15 @@ class Call:
 
     def judge(self, *, expert_gradients: bool = True) -> None:
         """Everything against the oracle: the output, any gradients, and that nothing else changed."""
-        value, slack = self.problem.answer
-        self.judge_rows("experts", "the output", self._first, value.out, slack.out)
+        self.owed.judge(self.check, OUT, "the output", self._first, self.sound_tokens)
         self.judge_untouched()
         if not self._returned:
             return
-        if (got := self.gradient("x")) is not None:
-            self.judge_rows("backward", "the gradient of x", got, value.d_x, slack.d_x)
-        if (got := self.gradient("weights")) is not None:
-            what = "the gradient of the routing weights"
-            self.judge_rows("backward", what, got, value.d_weights, slack.d_weights, "slot")
-        if expert_gradients:
-            self.judge_expert_gradient("w_gate_up", value.d_gate_up, slack.d_gate_up)
-            self.judge_expert_gradient("w_down", value.d_down, slack.d_down)
+        for name, what in (("x", "x"), ("weights", "the routing weights")):
+            if (got := self.gradient(name)) is not None:
+                self.owed.judge(self.check, name, f"the gradient of {what}", got, self.sound_tokens)
+        for name in EXPERT_WEIGHTS if expert_gradients else ():
+            self.judge_expert_gradient(name, self.owed)
 
     def judge_untouched(self) -> None:
         self.check.bits("experts", "the output, overwritten by a later call,", self.out, self._first)
@@ -204,60 +204,16 @@ class Call:
             if name in self._before:
                 self.check.bits("experts", what, now, self._before[name])
             else:
-                got = self._gathered("experts", what, name, now)[self.sound_experts]
+                got = self.live("experts", what, name, now)[self.sound_experts]
                 self.check.bits("experts", what, got, self.live_weights(name)[self.sound_experts])
         for name, guard in self.guards.items():
             guard.check(self.check, "experts", name)
 
-    def judge_rows(self, stage: str, what: str, got: Tensor, exact: Tensor, slack: Tensor, by: str = "column") -> None:
-        """A result with one row a token, against the whole world's `exact` and `slack`."""
-        tokens = self.sound_tokens.nonzero().flatten()
-        ids = self.problem.ids[self.span]
-
-        def where(at: tuple[int, ...]) -> str:
-            return f"{axes('token', by)((int(tokens[at[0]]), at[1]))}, experts {ids[tokens[at[0]]].tolist()}"
-
-        self._near(stage, what, got.detach().cpu()[tokens], exact[self.span][tokens], slack[self.span][tokens], where)
-
-    def judge_expert_gradient(
-        self, name: str, exact: dict[int, Tensor], slack: dict[int, Tensor], what: str = ""
-    ) -> None:
-        if (full := self.gradient(name)) is None:
-            return
-        what = what or f"the gradient of {name}"
-        got, local = self._gathered("backward", what, name, full), self.bench.local.tolist()
-        sound = self.sound_experts.nonzero().flatten().tolist()
-        busy, idle = ([at for at in sound if (local[at] in exact) == wanted] for wanted in (True, False))
-        if busy:
-            want, bound = (torch.stack([parts[local[at]] for at in busy]) for parts in (exact, slack))
-            self._near("backward", what, got[busy], want, bound, self._in_expert(name, busy))
-        if idle:
-            # Adding +0 turns a -0 into +0.
-            zeros = torch.zeros(len(idle), *got.shape[1:], dtype=got.dtype)
-            self.check.bits(
-                "backward", f"{what}, for an idle expert,", got[idle] + 0.0, zeros, self._in_expert(name, idle)
-            )
-
-    def _in_expert(self, name: str, among: list[int]) -> Callable[[tuple[int, ...]], str]:
-        def where(at: tuple[int, ...]) -> str:
-            expert, live = int(self.bench.local[among[at[0]]]), self.problem.down.shape[2]
-            (half, channel), column = ((0, at[2]), at[1]) if name == "w_down" else (divmod(at[1], live), at[2])
-            if self.problem.channels is not None:
-                channel = int(self.problem.channels[expert, channel])
-            part = "" if name == "w_down" else ("gate ", "up ")[half]
-            rows = int((self.problem.routes.ids == expert).sum())
-            return f"expert {expert} ({rows} rows), {part}channel {channel}, column {column}"
-
-        return where
-
-    def _near(
-        self, stage: str, what: str, got: Tensor, exact: Tensor, slack: Tensor, where: Callable[[tuple[int, ...]], str]
-    ) -> None:
-        def explain(wrong: Tensor) -> str:
-            return explain_tensor(got, exact, wrong)
-
-        self.check.output(got)
-        self.check.near(stage, what, got, exact, slack if slack.any() else 0.0, where, explain=explain)
+    def judge_expert_gradient(self, name: str, owed: Owed, rigid: bool = False) -> None:
+        """`owed` is this call's, or that of a problem whose microbatches have all added to the gradient."""
+        if (got := self.gradient(name)) is not None:
+            what = f"what was added to {name}.main_grad" if self.bench.main_grad else f"the gradient of {name}"
+            owed.judge(self.check, name, what, self.live("backward", what, name, got), self.sound_experts, rigid)
 
     def gradient(self, name: str) -> Tensor | None:
         """None if it was not asked for, or is missing; the latter is a finding, unless no token could give one."""
@@ -280,13 +236,3 @@ class Call:
 
 def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
     weight.main_grad = accumulator  # type: ignore[attr-defined]
-
-
-def explain_tensor(got: Tensor, exact: Tensor, wrong: Tensor) -> str:
-    """`explain_values`, and for a stack of matrices the shapes that only a weight gradient can have."""
-    if got.dim() == 3:
-        expert = int(wrong.flatten(1).any(dim=1).to(torch.uint8).argmax())
-        mine, due = got[expert].double(), exact[expert]
-        if (mine - due.T.reshape(due.shape)).norm() < (mine - due).norm() / 8:
-            return "Transposed: this expert's gradient was written through a view with its last two axes exchanged"
-    return explain_values(got.flatten(0, -2), exact.flatten(0, -2), wrong.flatten(0, -2))

@@ -7,7 +7,7 @@ import numpy as np
 from epgate.gates.case import Case, Draw, Setting
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import dealt
-from epgate.gates.experts.sizes import fitted, own_case, small
+from epgate.gates.experts.sizes import fitted, most_rows, own_case, small
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import Ints, Routes
 from epgate.gates.trial import Trial
@@ -42,7 +42,7 @@ def cases(setting: Setting) -> Iterator[Case]:
             )
 
     most = (setting.declared.limits.max_tokens or 2**31) * world
-    rows = [count for count in ROWS if count <= most]
+    rows = [count for count in ROWS if count <= min(most, most_rows(setting) - world)]
     sizes = {"top_k": 1, "max_tokens": -(-sum(rows) // world)}
     yield own_case(setting, "rows of an expert round each tile size", sizes=sizes, rows=rows)
     for counts in MANY_ROWS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,12 +15,11 @@ from epgate.gates.experts.sizes import oblong, own_case, small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import SubjectError, Trial
-from epgate.gates.wgrad.accumulator import Accumulator
+from epgate.gates.wgrad.accumulator import ROOM, Accumulator
+from epgate.oracles.experts import OUT
 
 TOKENS = 200  # in the world
-_STEPS = Steps()
-# The finest step of any weight gradient: that of the gate half, whose slope at zero is 1/2.
-UNIT = _STEPS.out * _STEPS.grad / _STEPS.gate / 2
+STEPS = Steps(up=2 * Steps.gate)  # both halves of the first projection's gradient then step by the same unit
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -35,7 +35,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 def run(trial: Trial) -> None:
     bench = Bench(trial)
-    problem = _wide_sums(whole_problem(trial.geometry, bench.routes(), trial.seed), trial.seed)
+    problem = _wide_sums(whole_problem(trial.geometry, bench.routes(), trial.seed, STEPS), trial.seed)
     if name := trial.params.get("transposed"):
         _refuses_transposed(bench, problem, name)
         return
@@ -55,16 +55,21 @@ def run(trial: Trial) -> None:
 
 def _wide_sums(problem: Problem, seed: int) -> Problem:
     """Each token's own arithmetic stays exact in BF16, but a sum over tokens needs twice the bits."""
-    _, slack = problem.answer
-    exact = ~(slack.out.any(dim=1) | slack.d_x.any(dim=1))
-    scale = torch.from_numpy(np.exp2(np.random.default_rng([seed, 19]).choice([0, 0, 4, 8, 9], len(exact))))
+    oracle = problem.oracle()
+    exact = ~(problem.slack(oracle, OUT).any(dim=1) | problem.slack(oracle, "x").any(dim=1))
+    largest = max(float(oracle.size(name).max()) / _unit(name) for name in EXPERT_WEIGHTS)
+    bits = np.random.default_rng([seed, 19]).choice([0, 0, 4, 8, 9], len(exact))
+    scale = torch.from_numpy(np.exp2(np.minimum(bits, int(np.log2(ROOM / max(largest, 1))))))
     return replace(problem, grad=problem.grad * (scale * exact).bfloat16()[:, None])
+
+
+def _unit(name: str) -> float:
+    return float(STEPS.unit(name, 1).min())
 
 
 def _accumulates(bench: Bench, problem: Problem, calls: list[Call]) -> None:
     trial, leaves = bench.trial, {name: calls[0].inputs[name] for name in EXPERT_WEIGHTS}
-    # Gate channels step by UNIT; the others by more, which a finer start does not harm.
-    buffers = {name: Accumulator(leaf.shape, UNIT, trial.seed, trial.device) for name, leaf in leaves.items()}
+    buffers = {name: Accumulator(leaf.shape, _unit(name), trial.seed, trial.device) for name, leaf in leaves.items()}
     view = VIEWS.get(trial.params.get("layout", ""), lambda tensor: tensor)
     given = {name: view(buffer.tensor) for name, buffer in buffers.items()}
     for name, leaf in leaves.items():
@@ -74,16 +79,20 @@ def _accumulates(bench: Bench, problem: Problem, calls: list[Call]) -> None:
     calls[0].backward()
     calls[2].forward().backward()
 
-    value, _ = problem.answer
-    for name, exact in zip(EXPERT_WEIGHTS, (value.d_gate_up, value.d_down), strict=True):
+    owed = bench.owed(problem)
+    for name in EXPERT_WEIGHTS:
         replaced = f"{name}.main_grad was replaced; the optimizer still holds the old buffer"
         trial.check.that("backward", getattr(leaves[name], "main_grad", None) is given[name], replaced)
         buffers[name].check(trial.check, "backward", f"{name}.main_grad")
-        buffers[name].tensor.copy_(given[name])
+        if given[name] is not buffers[name].tensor:
+            buffers[name].tensor.copy_(given[name])
         buffers[name].take_away_start()
         set_main_grad(leaves[name], buffers[name].tensor)
-        none = {expert: torch.zeros_like(part) for expert, part in exact.items()}
-        calls[0].judge_expert_gradient(name, exact, none, f"what was added to {name}.main_grad")
+        calls[0].judge_expert_gradient(name, owed, rigid=True)
+
+
+def _both_passes(call: Call) -> None:
+    call.forward().backward()
 
 
 def _refuses_transposed(bench: Bench, problem: Problem, wrong: str) -> None:
@@ -93,10 +102,10 @@ def _refuses_transposed(bench: Bench, problem: Problem, wrong: str) -> None:
         for name in EXPERT_WEIGHTS:
             experts, rows, columns = call.inputs[name].shape
             shape = (experts, columns, rows) if name == wrong and stored_so else (experts, rows, columns)
-            buffers[name] = Accumulator(shape, UNIT, trial.seed, trial.device)
+            buffers[name] = Accumulator(shape, _unit(name), trial.seed, trial.device)
             tensor = buffers[name].tensor
             set_main_grad(call.inputs[name], tensor.transpose(1, 2) if name == wrong and not stored_so else tensor)
         what = f"a {wrong}.main_grad with its last two axes exchanged"
-        trial.refuses("backward", what, lambda call=call: call.forward().backward())
+        trial.refuses("backward", what, partial(_both_passes, call))
         for name, buffer in buffers.items():
             buffer.check_intact(trial.check, f"{name}.main_grad")

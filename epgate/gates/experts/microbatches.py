@@ -49,10 +49,10 @@ def _live(bench: Bench, problem: Problem) -> None:
         calls[number].backward()
     for call in calls:
         call.judge(expert_gradients=False)
-    for layer, call in zip(layers, calls, strict=False):
-        value, slack = layer.answer
-        call.judge_expert_gradient("w_gate_up", value.d_gate_up, slack.d_gate_up)
-        call.judge_expert_gradient("w_down", value.d_down, slack.d_down)
+    for layer, call in zip(layers, calls[:2], strict=True):
+        owed = bench.owed(layer)
+        for name in EXPERT_WEIGHTS:
+            call.judge_expert_gradient(name, owed)
 
 
 def _updated(bench: Bench, problem: Problem) -> None:

@@ -1,4 +1,4 @@
-"""Ways to read a subject's arithmetic from outside, for `identify` and `selftest` too."""
+"""Makes an `experts` or `layer` subject sum given terms, so that its arithmetic can be read from outside."""
 
 from typing import Any
 
@@ -6,25 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Draw
 from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import Problem, live_channels, ordinary_problem
+from epgate.gates.experts.problem import Problem, live_channels
 from epgate.gates.routing import Routes
 from epgate.gates.trial import Trial
 from epgate.oracles.experts import SATURATED
-from epgate.oracles.layer import moe_layer
 
 # A GEMM may flush subnormals, so tokens with one are passed larger, and their weights smaller, by this much.
 _LIFT = 2.0**40
 
 
 def weighted_sum(trial: Trial, subject: Any, terms: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """The subject's output [T,H], on the CPU, when expert `ids[t,k]` gives token t exactly the row `terms[t,k]`.
+    """The subject's BF16 output [T,H], on the CPU, when expert `ids[t,k]` gives token t exactly the row `terms[t,k]`.
 
-    Token t opens channel t alone, with activation 1, so each expert returns column t of its down projection.
-    H, E and K must be `trial.geometry`'s. Any T and I will do: it takes one call for every min(H, I, max_tokens)
-    tokens. Terms of active slots must be finite, a token's ids distinct, and a term of -0 arrives as +0.
-    Every rank of a `layer` passes the same arguments, sends all of the tokens, and gets the whole result.
+    `subject` comes from `trial.open()`. `terms` is BF16 [T,K,H], `ids` int64 [T,K] and `weights` FP32 [T,K], with H, E
+    and K as in `trial.geometry`. Ids name experts, and -1 is an inactive slot. A token's ids must be distinct and the
+    terms of its active slots finite. A term of -0 arrives as +0.
+
+    Token t opens channel t alone, with activation 1, so each expert returns column t of its down projection. Any T
+    will do: it takes one call for every min(H, I, max_tokens) tokens. Every rank of a `layer` passes the same
+    arguments, sends all of the tokens, and gets the whole result. A subject that applies its routing weights before
+    the down projection shows as one that narrows them to BF16.
+
+    It judges no values. A malformed output is a finding and raises `Abandoned`; what the subject raises comes as
+    `SubjectError`.
     """
     bench, geometry = Bench(trial, subject), trial.geometry
     live, channels = live_channels(geometry, np.random.default_rng(trial.seed))
@@ -48,13 +53,3 @@ def weighted_sum(trial: Trial, subject: Any, terms: Tensor, ids: Tensor, weights
         results.append(Call(bench, problem).forward().out.detach().to("cpu", copy=True))
         trial.tick()
     return torch.cat(results)
-
-
-def plain_run(trial: Trial) -> tuple[Tensor, Tensor]:
-    """This rank's output for ordinary random balanced input, and the FP64 one."""
-    bench = Bench(trial)
-    problem = ordinary_problem(trial.geometry, bench.routes(Draw("balanced")), trial.seed)
-    call = Call(bench, problem).forward()
-    mine = call.span
-    value, _ = moe_layer(problem.x[mine], problem.ids[mine], problem.weights[mine], problem.expert, problem.grad[mine])
-    return call.out.detach().cpu(), value.out

@@ -1,19 +1,17 @@
 """The whole world's input to one forward and backward pass, and what must come of it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from epgate.gates.routing import Ints, Routes
-from epgate.oracles.experts import SATURATED, layer_slack, whole_slack
-from epgate.oracles.layer import Layer, moe_layer
+from epgate.oracles.experts import OUT, SATURATED, SwiGLU
 from epgate.subjects.protocols import Geometry
 
-_LIVE_WEIGHTS = 2**22  # in one projection of all experts; the FP64 oracle holds several copies
-_FEWEST_LIVE = 32
+_LIVE_WEIGHTS = 2**21  # in one projection of all experts; the FP64 oracle holds several copies
+_FEWEST_LIVE = 16
 
 
 @dataclass(frozen=True)
@@ -27,9 +25,14 @@ class Steps:
     weights: float = 0.25
     grad: float = 0.5
 
-    @property
-    def out(self) -> float:
-        return self.x**2 * self.gate * self.up * self.down * self.weights
+    def unit(self, name: str, channels: int) -> Tensor:
+        """What every term of this result is a whole multiple of. A gate of zero has the slope 1/2."""
+        out = self.x**2 * self.gate * self.up * self.down * self.weights
+        if name == "w_gate_up":
+            step = torch.tensor([2 * self.gate, self.up]).repeat_interleave(channels)[:, None]
+        else:
+            step = torch.tensor({OUT: self.grad, "x": 2 * self.x, "weights": self.weights, "w_down": self.down}[name])
+        return out * self.grad / step.double()
 
 
 @dataclass(frozen=True)
@@ -50,34 +53,24 @@ class Problem:
     def ids(self) -> Tensor:
         return torch.from_numpy(self.routes.ids)
 
-    def expert(self, expert: int) -> tuple[Tensor, Tensor]:
-        return self.gate_up[expert], self.down[expert]
-
     def subset(self, tokens: Ints, counts: Ints) -> "Problem":
         """These tokens, dealt to the ranks anew."""
         at, routes = torch.from_numpy(tokens), Routes(self.routes.ids[tokens], counts)
         return replace(self, routes=routes, x=self.x[at], weights=self.weights[at], grad=self.grad[at])
 
-    @cached_property
-    def answer(self) -> tuple[Layer, Layer]:
-        """The FP64 values, and how far from them each element of a sound subject's may be."""
-        inputs = self.x, self.ids, self.weights, self.expert, self.grad
-        value, size = moe_layer(*inputs)
+    def oracle(self, tokens: slice = slice(None), experts: Tensor | None = None) -> SwiGLU:
+        """For these tokens, and of their routes those to these `experts`, which are then numbered from 0."""
+        ids, gate_up, down = self.ids[tokens], self.gate_up, self.down
+        if experts is not None:
+            numbers = torch.full((len(down) + 1,), -1).index_copy(0, experts, torch.arange(len(experts)))
+            ids, gate_up, down = numbers[ids], gate_up[experts], down[experts]
+        return SwiGLU(self.x[tokens], ids, self.weights[tokens], gate_up, down, self.grad[tokens])
+
+    def slack(self, oracle: SwiGLU, name: str) -> Tensor:
+        """How far each element of a sound subject's result may be from the oracle's."""
         if self.steps is None:
-            return value, layer_slack(*inputs)
-        steps, slots = self.steps, self.ids.shape[1]
-        loss = steps.out * steps.grad
-        # A gate of zero has the slope 1/2.
-        halves = torch.tensor([loss / steps.gate / 2, loss / steps.up], dtype=torch.float64)
-        gate_up_unit = halves.repeat_interleave(self.down.shape[2])[:, None]
-        rows = rows_by_expert(self.routes.ids, len(self.down))
-        return value, Layer(
-            whole_slack(size.out, steps.out, slots),
-            whole_slack(size.d_x, loss / steps.x / 2, slots),
-            whole_slack(size.d_weights, loss / steps.weights, 0),
-            {e: whole_slack(part, gate_up_unit, int(rows[e])) for e, part in size.d_gate_up.items()},
-            {e: whole_slack(part, loss / steps.down, int(rows[e])) for e, part in size.d_down.items()},
-        )
+            return oracle.slack(name)
+        return oracle.whole_slack(name, self.steps.unit(name, self.down.shape[2]))
 
 
 def rows_by_expert(ids: Ints, experts: int) -> Ints:

@@ -16,7 +16,14 @@ from epgate.gates.trial import SubjectError, Trial
 
 INPUTS = ("x", "expert_ids", "weights", *EXPERT_WEIGHTS)
 # Last, since on a GPU a stray index ends the process.
-ODDITIES = ("int32 ids", "broadcast weights", "repeated ids", "more than max_tokens", "ids out of range")
+ODDITIES = (
+    "int32 ids",
+    "broadcast weights",
+    "junk weights",
+    "repeated ids",
+    "more than max_tokens",
+    "ids out of range",
+)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -24,7 +31,8 @@ def cases(setting: Setting) -> Iterator[Case]:
     for name in INPUTS:
         yield setting.case(f"views of {name}", None, sizes, viewed=name)
     for oddity in ODDITIES:
-        yield setting.case(oddity, None, sizes, oddity=oddity)
+        if oddity != "junk weights" or setting.declared.limits.inactive_slots:
+            yield setting.case(oddity, None, sizes, oddity=oddity)
 
 
 def run(trial: Trial) -> None:
@@ -66,6 +74,11 @@ def _oddities(bench: Bench, problem: Problem, oddity: str) -> Iterator[tuple[str
         call = Call(bench, replace(problem, weights=problem.weights[:1].expand_as(problem.weights)), wants)
         call.inputs["weights"] = call.inputs["weights"][:1].clone().expand(len(call.grad), -1).detach()
         yield "routing weights with a stride of zero", call
+    elif oddity == "junk weights":
+        inactive = np.arange(ids.size).reshape(ids.shape) % 4 == 1
+        problem = whole_problem(geometry, dealt(np.where(inactive, -1, ids), bench.world), seed)
+        problem.weights[inactive] = torch.tensor([torch.nan, torch.inf]).repeat(ids.size)[: int(inactive.sum())]
+        yield "NaN and infinite routing weights on inactive slots", Call(bench, problem)
     elif oddity == "repeated ids":
         # Some kernels sort differently past a few hundred tokens.
         large = replace(geometry, max_tokens=min(bench.trial.declared.limits.max_tokens or 2**31, 300 // bench.world))

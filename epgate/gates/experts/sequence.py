@@ -15,6 +15,7 @@ from epgate.gates.experts.sizes import small
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import Routes
 from epgate.gates.trial import Trial
+from epgate.oracles.experts import OUT
 
 CALLS = {"experts": 270, "layer": 110}  # the first passes a counter of 8 bits
 OTHER_ROUTINGS = ("uneven", "hot-expert", "idle-rank", "empty-experts", "dropped-slots", "all-empty")
@@ -76,7 +77,7 @@ def _on_a_lagging_stream(bench: Bench, buffers: dict[str, Tensor], source: Call)
 @torch.no_grad()
 def run(trial: Trial) -> None:
     bench, rng, calls = Bench(trial), np.random.default_rng([trial.seed, 15]), trial.params["calls"]
-    same, others = _problems(bench)
+    second, (same, others) = Bench(trial), _problems(bench)
     sources = [Call(bench, problem) for problem in same + others]
     buffers = {name: tensor.clone() for name, tensor in sources[0].inputs.items()}
     pending: list[tuple[int, Call, Tensor, Tensor]] = []
@@ -88,7 +89,8 @@ def run(trial: Trial) -> None:
         if bench.on_ranks and step % 11 == 5 and step // 11 % bench.world == bench.rank:
             time.sleep(LAG_SECONDS)
         if manner == 2:
-            out = bench.forward(*(tensor.clone() for tensor in source.inputs.values()))
+            # A second instance takes a turn now and then, and the two must share no state.
+            out = (second if step % 5 == 0 else bench).forward(*(tensor.clone() for tensor in source.inputs.values()))
         elif trial.device.type == "cuda" and not bench.on_ranks and step % 13 == 7:
             out = _on_a_lagging_stream(bench, buffers, source)
         else:
@@ -107,6 +109,5 @@ def run(trial: Trial) -> None:
 def _judge(trial: Trial, pending: list[tuple[int, Call, Tensor, Tensor]]) -> None:
     for step, source, out, first in pending:
         trial.check.step = step
-        value, slack = source.problem.answer
-        source.judge_rows("experts", f"the output of call {step + 1}", first, value.out, slack.out)
+        source.owed.judge(trial.check, OUT, f"the output of call {step + 1}", first, source.sound_tokens)
         trial.check.bits("experts", f"the output of call {step + 1}, overwritten by a later call,", out, first)

@@ -9,6 +9,7 @@ MIB = 2**20
 WHOLE_MODEL = 256 * MIB  # of BF16 weights; a larger model is tested as one rank's share
 SHARE = {"cpu": 1536 * MIB, "cuda": 4096 * MIB}
 USUAL_WORLD = 8
+CPU_WORK = 2**33  # multiplications in one forward call, beyond which a gate adds no tokens on the CPU
 
 
 def fitted(setting: Setting, hidden: int, intermediate: int, experts: int, top_k: int, tokens: int) -> dict[str, int]:
@@ -25,14 +26,19 @@ def fitted(setting: Setting, hidden: int, intermediate: int, experts: int, top_k
     }
 
 
-def small(setting: Setting, tokens: int, experts: int = 16, top_k: int = 4) -> dict[str, int]:
-    """For gates that call many times. H = I, where no shape check sees a transposed weight, if limits allow."""
-    sizes = fitted(setting, 64, 64, experts, top_k, tokens)
+def square(setting: Setting, side: int, experts: int, top_k: int, tokens: int) -> dict[str, int]:
+    """H = I, where no shape check sees a transposed weight, if limits allow."""
+    sizes = fitted(setting, side, side, experts, top_k, tokens)
     for _ in range(2):
         side = max(sizes["hidden"], sizes["intermediate"])
         if side <= 512:
             sizes = fitted(setting, side, side, experts, top_k, tokens)
     return sizes
+
+
+def small(setting: Setting, tokens: int) -> dict[str, int]:
+    """For gates that call many times."""
+    return square(setting, 64, max(8, 2 * setting.world), 3, tokens)
 
 
 def oblong(setting: Setting, tokens: int) -> dict[str, int]:
@@ -72,10 +78,17 @@ def own_case(
     if draw is not None and note:
         draw = _restricted(draw, count, setting)
     sizes = {"experts": count, **(sizes or {})}
-    most = setting.declared.limits.max_tokens
-    if most and "max_tokens" in sizes:
-        sizes["max_tokens"] = min(sizes["max_tokens"], most)
+    if "max_tokens" in sizes:
+        rows = most_rows(setting) // sizes.get("top_k", setting.geometry.top_k)
+        affordable = max(setting.geometry.max_tokens, rows // setting.world)
+        sizes["max_tokens"] = setting.tokens(min(sizes["max_tokens"], affordable))
     return setting.case(label, draw, sizes, note=note, **params)
+
+
+def most_rows(setting: Setting) -> int:
+    """In one call at the run's own widths, so that a slow CPU subject is not taken for a hung one."""
+    each = 3 * setting.geometry.hidden * setting.geometry.intermediate
+    return max(64, CPU_WORK // each) if setting.device == "cpu" else 2**31
 
 
 def _restricted(draw: Draw, count: int, setting: Setting) -> Draw:

@@ -1,12 +1,12 @@
 """The small MoE of the `training` gate: a softmax router and SwiGLU experts that learn a fixed nonlinear map."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from epgate.oracles.layer import moe_layer
+from epgate.oracles.experts import OUT, SwiGLU
 from epgate.subjects.protocols import Geometry
 
 STEPS = 100
@@ -36,7 +36,7 @@ class Task:
         generator, geometry = self._generator(-2), self._geometry
         experts, hidden, inner = geometry.experts, geometry.hidden, geometry.intermediate
         return Model(
-            (torch.randn(experts, hidden, generator=generator) * FEATURES**-0.5).requires_grad_(),
+            torch.randn(experts, hidden, generator=generator) * FEATURES**-0.5,
             torch.randn(experts, 2 * inner, hidden, generator=generator) * FEATURES**-0.5,
             torch.randn(experts, hidden, inner, generator=generator) * inner**-0.5,
         )
@@ -49,24 +49,24 @@ class Task:
         return x, torch.tanh(x.float() @ self._teacher)
 
 
-def shard_geometry(geometry: Geometry, experts: int) -> Geometry:
-    return replace(geometry, experts=experts)
-
-
 def rate(step: int) -> float:
     """A linear warm-up, then a cosine."""
     return _PEAK_RATE * min((step + 1) / _WARMUP, 0.55 + 0.45 * math.cos(math.pi * step / STEPS))
 
 
 def route(router: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Ids, and scores that still hang on the router."""
     logits, ids = (x.float() @ router.T).topk(TOP_K, dim=1)
     return ids, logits.softmax(dim=1)
 
 
-def update_router(router: Tensor, scores: Tensor, d_scores: Tensor, rate: float) -> None:
-    (gradient,) = torch.autograd.grad((scores * d_scores).sum(), router)
-    router.data -= _ROUTER_RATE * rate * gradient
+def update(model: Model, x: Tensor, d_scores: Tensor, d_gate_up: Tensor, d_down: Tensor, rate: float) -> None:
+    """One step of SGD."""
+    ids, scores = route(model.router, x)
+    d_chosen = scores * (d_scores - (scores * d_scores).sum(dim=1, keepdim=True))
+    d_logits = torch.zeros(len(x), len(model.router)).scatter_(1, ids, d_chosen)
+    model.router -= _ROUTER_RATE * rate * d_logits.T @ x.float()
+    model.gate_up -= rate * d_gate_up
+    model.down -= rate * d_down
 
 
 def loss(out: Tensor, target: Tensor) -> Tensor:
@@ -85,12 +85,9 @@ def loss_slack(out: Tensor, slack: Tensor, target: Tensor) -> Tensor:
 
 def oracle_step(model: Model, x: Tensor, target: Tensor, rate: float) -> float:
     """One step of the unsharded model in FP64. Returns the loss before it."""
-    ids, scores = route(model.router, x)
-    inputs = x, ids, scores.detach(), lambda expert: (model.gate_up[expert], model.down[expert])
-    out = moe_layer(*inputs, torch.zeros_like(x))[0].out
-    value, _ = moe_layer(*inputs, loss_gradient(out, target))
-    for expert, gradient in value.d_gate_up.items():
-        model.gate_up[expert] -= rate * gradient
-        model.down[expert] -= rate * value.d_down[expert]
-    update_router(model.router, scores, value.d_weights.float(), rate)
+    inputs = x, *route(model.router, x), model.gate_up, model.down
+    out = SwiGLU(*inputs, torch.zeros_like(x)).exact(OUT)
+    oracle = SwiGLU(*inputs, loss_gradient(out, target))
+    d_scores, d_gate_up, d_down = (oracle.exact(name).float() for name in ("weights", "w_gate_up", "w_down"))
+    update(model, x, d_scores, d_gate_up, d_down, rate)
     return float(loss(out, target))

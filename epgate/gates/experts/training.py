@@ -4,11 +4,13 @@ Two trainings that round differently drift apart, by an amount that nothing boun
 from the weights that the subject's training has reached, with the same samples, and every element of the output,
 the loss and `main_grad` must lie within one step's bound. A second, free-running oracle only reports its drift.
 
-Rank 0 holds the router and the oracles. Each rank holds its own experts and their optimizer state.
+Each rank holds its own experts and their optimizer state. Rank 0 also holds the router, and an unsharded copy of the
+weights, which it steps with the gradients that it has judged.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -17,23 +19,20 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.experts import toy_model as toy
-from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, explain_tensor, set_main_grad
-from epgate.gates.experts.sizes import small
+from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, set_main_grad
+from epgate.gates.experts.owed import compare
+from epgate.gates.experts.sizes import square
 from epgate.gates.trial import Abandoned, Trial
-from epgate.oracles.experts import layer_slack
-from epgate.oracles.layer import moe_layer
+from epgate.oracles.experts import OUT, SwiGLU
 
-MICROBATCHES = 2
-SAMPLES = 48  # a step
+SAMPLES = 32  # a step
+WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
+ACCUMULATE_EVERY = 5  # such steps, the first among them, take their samples as two microbatches
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    local = max(2, 8 // setting.world)
-    # An `experts` subject sees only its rank's experts, and a `layer` all of them.
-    experts = local * setting.world
-    sizes = small(setting, SAMPLES // MICROBATCHES, experts, toy.TOP_K)
-    sizes["max_tokens"] = SAMPLES // MICROBATCHES
-    yield setting.case(f"{toy.STEPS} steps", None, sizes)
+    experts = max(2, 8 // setting.world) * setting.world
+    yield setting.case(f"{toy.STEPS} steps", None, square(setting, WIDTH, experts, toy.TOP_K, SAMPLES))
 
 
 class _Star:
@@ -43,27 +42,27 @@ class _Star:
         self.trial = trial
         self.device = trial.device if trial.world > 1 and dist.get_backend(trial.group) == "nccl" else "cpu"
 
-    def _packed(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat([part.detach().flatten().float().to(self.device) for part in parts])
+    def _packed(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.detach().flatten().to(self.device, torch.float32) for part in parts])
 
-    def _unpacked(self, flat: Tensor, like: list[Tensor]) -> list[Tensor]:
-        pieces = flat.cpu().split([part.numel() for part in like])
-        return [piece.view(part.shape).to(part.dtype) for piece, part in zip(pieces, like, strict=True)]
+    def _unpacked(self, flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+        pieces = flat.cpu().split([part.numel() for part in like], dim=-1)
+        return [piece.unflatten(-1, part.shape).to(part.dtype) for piece, part in zip(pieces, like, strict=True)]
 
     def broadcast(self, *parts: Tensor) -> list[Tensor]:
-        flat = self._packed(list(parts))
+        """Rank 0's parts. Those of the other ranks give only shapes and dtypes."""
+        flat = self._packed(parts)
         if self.trial.world > 1:
             dist.broadcast(flat, group=self.trial.group, group_src=0)
-        return self._unpacked(flat, list(parts))
+        return self._unpacked(flat, parts)
 
     def gather(self, *parts: Tensor) -> list[Tensor]:
         """On rank 0, each part stacked by rank. Elsewhere, nothing."""
-        flat, first = self._packed(list(parts)), self.trial.rank == 0
+        flat, first = self._packed(parts), self.trial.rank == 0
         by_rank = [flat] if self.trial.world == 1 else [torch.empty_like(flat) for _ in range(self.trial.world * first)]
         if self.trial.world > 1:
             dist.gather(flat, by_rank if first else None, group=self.trial.group, group_dst=0)
-        unpacked = [self._unpacked(theirs, list(parts)) for theirs in by_rank]
-        return [torch.stack(same) for same in zip(*unpacked, strict=True)]
+        return self._unpacked(torch.stack(by_rank), parts) if first else []
 
 
 @dataclass
@@ -87,7 +86,8 @@ class _Shard:
             self.experts = self.bench.local
             self.homes = torch.from_numpy(self.bench.homes)
         else:
-            self.bench = Bench(trial, trial.open(toy.shard_geometry(geometry, self.local)))
+            # An `experts` subject sees only this rank's experts, and the tokens that a transport would bring it.
+            self.bench = Bench(trial, trial.open(replace(geometry, experts=self.local)))
             self.homes = torch.arange(geometry.experts) // self.local
             self.experts = (self.homes == trial.rank).nonzero().flatten()
         self.masters = [weights[self.experts].to(trial.device) for weights in (start.gate_up, start.down)]
@@ -108,7 +108,7 @@ class _Shard:
             spare = -1 if trial.declared.limits.inactive_slots else (ids.flip(1) + 1) % self.local
             ids = torch.where(counted, ids, spare)
         leaf = (weights[tokens] * counted).to(trial.device).requires_grad_()
-        out = self.bench.forward(x[tokens].to(trial.device).requires_grad_(), ids.to(trial.device), leaf, *self.leaves)
+        out = self.bench.forward(x[tokens].to(trial.device), ids.to(trial.device), leaf, *self.leaves)
         return _Pass(tokens, counted, leaf, out)
 
     def backward(self, one: _Pass, grad: Tensor) -> Tensor:
@@ -128,84 +128,64 @@ class _Shard:
 
 
 def run(trial: Trial) -> None:
-    task, star = toy.Task(trial.geometry, SAMPLES, trial.seed), _Star(trial)
-    start, free = task.model(), task.model() if trial.rank == 0 else None
-    shard, router = _Shard(trial, start), start.router
-    order = torch.cat([(shard.homes == rank).nonzero().flatten() for rank in range(trial.world)]).argsort()
-    losses, drift = [], 0.0
+    samples, first = trial.geometry.max_tokens, trial.rank == 0
+    task, star = toy.Task(trial.geometry, samples, trial.seed), _Star(trial)
+    model, free = task.model(), task.model()
+    shard = _Shard(trial, model)
+    order = shard.homes.argsort(stable=True).argsort()
+    (x, target), losses, drift = task.samples(0), [], 0.0
+    ids, scores = toy.route(model.router, x)
     for step in range(toy.STEPS):
-        trial.check.step = step
-        x, target = task.samples(step)
-        ids, scores = toy.route(router, x)
-        x, ids, weights, stop = star.broadcast(x, ids, scores, torch.tensor(len(trial.check.findings)))
-        if stop:
+        trial.check.step, rate = step, toy.rate(step)
+        if first:
+            x, target = task.samples(step)
+            ids, scores = toy.route(model.router, x)
+        x, ids, scores, failed = star.broadcast(x, ids, scores, torch.tensor([len(trial.check.findings)]))
+        if failed:
             raise Abandoned
-        passes = [shard.forward(x, ids, weights, tokens) for tokens in torch.arange(SAMPLES).chunk(MICROBATCHES)]
-        partial = torch.zeros(x.shape)
+        microbatches = torch.arange(samples).chunk(1 if step % ACCUMULATE_EVERY else 2)
+        passes = [shard.forward(x, ids, scores, tokens) for tokens in microbatches]
+        out, d_scores = torch.zeros(x.shape), torch.zeros(scores.shape)
         for one in passes:
-            partial[one.tokens] = one.out.detach().float().cpu()
-        out = next((by_rank.sum(dim=0) for by_rank in star.gather(partial)), partial)
+            out[one.tokens] = one.out.detach().float().cpu()
+        by_rank = star.gather(out)
+        out = by_rank[0].sum(dim=0) if first else out
         (grad,) = star.broadcast(toy.loss_gradient(out, target).bfloat16())
-
-        d_weights = torch.zeros(weights.shape)
         for one in passes:
-            d_weights[one.tokens] = shard.backward(one, grad)
-        gathered = star.gather(d_weights, *shard.leaves, *shard.main_grads)
-        shard.step(toy.rate(step))
-        if free is not None:
-            d_weights, *stacks = gathered[0].sum(dim=0), *(stack.flatten(0, 1)[order] for stack in gathered[1:])
-            losses.append(_judge(trial, _Step(x, target, ids, weights, grad, out, d_weights, stacks[:2], stacks[2:])))
-            toy.update_router(router, scores, d_weights, toy.rate(step))
-            drift = max(drift, abs(losses[-1] - toy.oracle_step(free, x, target, toy.rate(step))))
+            d_scores[one.tokens] = shard.backward(one, grad)
+        by_rank = star.gather(d_scores, *shard.main_grads)
+        shard.step(rate)
+        if first:
+            d_scores, d_gate_up, d_down = by_rank[0].sum(dim=0), *(stack.flatten(0, 1)[order] for stack in by_rank[1:])
+            oracle = SwiGLU(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
+            losses.append(_judge_loss(trial, oracle, out, target))
+            _judge_gradients(trial, oracle, d_scores, d_gate_up, d_down)
+            toy.update(model, x, d_scores, d_gate_up, d_down, rate)
+            drift = max(drift, abs(losses[-1] - toy.oracle_step(free, x, target, rate)))
         trial.tick()
-    if losses:
+    if first:
         trial.notes.add(
             f"loss {losses[0]:.4f} to {losses[-1]:.4f} in {toy.STEPS} steps, "
             f"at most {drift:.1e} from that of a free-running FP64 oracle"
         )
-    # The other ranks' evidence is what they sent to rank 0.
-    (found,) = star.broadcast(torch.tensor(len(trial.check.findings)))
-    trial.check.count("bound", int(not found))
 
 
-@dataclass
-class _Step:
-    """What the sharded training did in one step, as rank 0 has gathered it."""
-
-    x: Tensor
-    target: Tensor
-    ids: Tensor
-    weights: Tensor
-    grad: Tensor
-    out: Tensor
-    d_weights: Tensor
-    experts: list[Tensor]  # the BF16 weights that the step used
-    main_grads: list[Tensor]
-
-
-def _judge(trial: Trial, step: _Step) -> float:
-    """Returns the loss."""
-    check, at = trial.check, f"at step {trial.check.step + 1},"
-    inputs = step.x, step.ids, step.weights, lambda e: (step.experts[0][e], step.experts[1][e]), step.grad
-    (value, _), slack = moe_layer(*inputs), layer_slack(*inputs)
-    loss = toy.loss(step.out.double(), step.target)
-    check.near("experts", f"{at} the output", step.out, value.out, slack.out, axes("sample", "column"))
-    most = toy.loss_slack(value.out, slack.out, step.target)
-    check.near("experts", f"{at} the loss", loss, toy.loss(value.out, step.target), most, lambda _: "the end")
-    what = f"{at} the gradient of the routing weights"
-    check.near("backward", what, step.d_weights, value.d_weights, slack.d_weights, axes("sample", "slot"))
-    by_weight = (value.d_gate_up, slack.d_gate_up), (value.d_down, slack.d_down)
-    for name, got, parts in zip(EXPERT_WEIGHTS, step.main_grads, by_weight, strict=True):
-        zero = torch.zeros(got.shape[1:], dtype=torch.float64)
-        exact, bound = (torch.stack([part.get(expert, zero) for expert in range(len(got))]) for part in parts)
-        check.near(
-            "backward",
-            f"{at} {name}.main_grad",
-            got,
-            exact,
-            bound,
-            axes("expert", "row", "column"),
-            explain=lambda wrong, got=got, exact=exact: explain_tensor(got, exact, wrong),  # type: ignore[misc]
-        )
+def _judge_loss(trial: Trial, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
+    check, exact, slack = trial.check, oracle.exact(OUT), oracle.slack(OUT)
+    loss, step = toy.loss(out.double(), target), f"step {check.step + 1}"
+    compare(check, "experts", f"in {step}, the output", out, exact, lambda: slack, axes("sample", "column"))
+    check.near(
+        "experts", "the loss", loss, toy.loss(exact, target), toy.loss_slack(exact, slack, target), lambda _: step
+    )
     check.output(loss.reshape(1))
     return float(loss)
+
+
+def _judge_gradients(trial: Trial, oracle: SwiGLU, d_scores: Tensor, *main_grads: Tensor) -> None:
+    for name, got in zip(("weights", *EXPERT_WEIGHTS), (d_scores, *main_grads), strict=True):
+        if name == "weights":
+            what, where = "the gradient of the routing weights", axes("sample", "slot")
+        else:
+            what, where = f"{name}.main_grad", axes("expert", "row", "column")
+        what = f"in step {trial.check.step + 1}, {what}"
+        compare(trial.check, "backward", what, got, oracle.exact(name), partial(oracle.slack, name), where)

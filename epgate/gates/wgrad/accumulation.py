@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from epgate.gates.batch import routes_of
 from epgate.gates.case import Case, Setting
 from epgate.gates.experts import forward
@@ -12,7 +9,6 @@ from epgate.gates.experts.problem import rows_by_expert
 from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
 from epgate.gates.wgrad.ledger import ORDINARY_UNIT, Ledger, ordinary_rows, whole_rows
-from epgate.oracles.wgrad import weight_gradient
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -30,11 +26,3 @@ def run(trial: Trial) -> None:
     for number, rows in enumerate((counts, counts, counts // 2)):
         ledger.add((ordinary_rows if ordinary else whole_rows)(trial.geometry, rows, trial.seed + number))
     ledger.judge()
-
-
-def plain_run(trial: Trial) -> tuple[Tensor, Tensor]:
-    """One call on ordinary random rows into a buffer of zeros, and the FP64 result."""
-    ledger, rows = Ledger(trial, trial.open()), ordinary_rows(trial.geometry, counts_of(trial), trial.seed)
-    ledger.out.zero_()
-    ledger.add(rows)
-    return ledger.out.to(torch.device("cpu")), weight_gradient(rows.grad, rows.act, rows.offsets, slice(None))

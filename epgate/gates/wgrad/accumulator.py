@@ -10,6 +10,7 @@ from epgate.gates.check import Checker, axes
 from epgate.gates.guarded import Guarded
 
 START = 2**21  # no starting value is more units than this, which leaves FP32 room to add exactly
+ROOM = 3 * START  # units that may be added to one element; with the start, 23 bits
 _CHUNK = 2**22
 
 

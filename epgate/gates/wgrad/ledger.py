@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.experts.bench import explain_tensor
+from epgate.gates.experts.owed import explain_tensor
 from epgate.gates.experts.problem import bf16
 from epgate.gates.guarded import Guarded
 from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
-from epgate.gates.wgrad.accumulator import START, Accumulator
+from epgate.gates.wgrad.accumulator import ROOM, START, Accumulator
 from epgate.oracles.wgrad import sum_slack, weight_gradient
 from epgate.subjects.protocols import Geometry
 
-ROOM = 3 * START  # units that may be added to one element; with the start, 23 bits
+ORDINARY_UNIT = 1 / START  # so that a buffer starts at about the size of what normal values add to it
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,6 @@ def ordinary_rows(geometry: Geometry, counts: Ints, seed: int) -> Rows:
     return Rows(grad, act, _offsets(counts), exact=False)
 
 
-ORDINARY_UNIT = 1 / START
-
-
 class Ledger:
     def __init__(self, trial: Trial, subject: Any, unit: float = 1.0, seed: int = 0) -> None:
         self.trial, self.subject, geometry = trial, subject, trial.geometry
@@ -92,37 +89,54 @@ class Ledger:
         geometry, check = self.trial.geometry, self.trial.check
         shape = geometry.experts, geometry.hidden, geometry.intermediate
         if check.tensor("backward", "out, after the call,", self.out, shape, torch.float32):
+            what = f"given {given}: " * bool(given) + f"out after {len(self.added)} calls"
+            grad, act, counts = self._by_expert()
             for experts in self.buffer.chunks():
-                self._judge(experts, f"given {given}: " * bool(given) + f"out after {len(self.added)} calls")
+                rows = slice(sum(counts[: experts.start]), sum(counts[: experts.stop]))
+                self._judge(what, experts, grad[rows], act[rows], counts[experts])
                 self.trial.tick()
         self.buffer.check(check, "backward", "out")
 
-    def _judge(self, experts: slice, what: str) -> None:
-        got, start = self.out[experts].cpu(), self.buffer.start(experts).double()
-        added = sum((weight_gradient(r.grad, r.act, r.offsets, experts) for r in self.added), torch.zeros(()))
-        counts = sum((rows.counts[experts] for rows in self.added), torch.zeros(len(got), dtype=torch.int32))
+    def _by_expert(self) -> tuple[Tensor, Tensor, list[int]]:
+        """Every row that was added, on the device and sorted by expert, and how many each expert has."""
+        geometry, device = self.trial.geometry, self.trial.device
+        added = self.added or [whole_rows(geometry, np.zeros(geometry.experts, np.int64), 0)]
+        experts, order = torch.cat([torch.repeat_interleave(rows.counts) for rows in added]).sort(stable=True)
+        grad = torch.cat([rows.grad[: rows.offsets[-1]] for rows in added])[order]
+        act = torch.cat([rows.act[: rows.offsets[-1]] for rows in added])[order]
+        return grad.to(device), act.to(device), experts.bincount(minlength=geometry.experts).tolist()
+
+    def _judge(self, what: str, experts: slice, grad: Tensor, act: Tensor, counts: list[int]) -> None:
+        """A buffer of gigabytes is compared where it lies. Only a chunk that may be wrong comes to the CPU."""
+        check, got = self.trial.check, self.out[experts]
+        start, added = self.buffer.start(experts, got.device), weight_gradient(grad, act, counts)
+        exact = added + start
+        check.output(got.view(torch.int32).sum(dim=2, dtype=torch.int32))
         slack: Tensor | float = 0.0
-        if not all(rows.exact for rows in self.added):
-            size = sum(
-                (weight_gradient(r.grad.abs(), r.act.abs(), r.offsets, experts) for r in self.added), start.abs()
+        if all(rows.exact for rows in self.added):
+            right = torch.equal(got.double(), exact)
+        else:
+            size = weight_gradient(grad.abs(), act.abs(), counts).add_(start.abs())
+            slack = sum_slack(size, counts, len(self.added))
+            right = bool(((exact - got).abs_() <= slack).all())
+        if right:
+            check.count("bound" if isinstance(slack, Tensor) else "exact", got.numel())
+        elif not check.findings:
+            check.near(
+                "backward",
+                what,
+                got,
+                exact,
+                slack,
+                lambda at: f"expert {experts.start + at[0]} ({counts[at[0]]} rows), row {at[1]}, column {at[2]}",
+                explain=lambda wrong: _explain(got.cpu().double(), start.cpu(), added.cpu(), counts, wrong),
             )
-            slack = sum_slack(size, counts + len(self.added)) * (counts > 0)[:, None, None]
-        self.trial.check.output(got)
-        self.trial.check.near(
-            "backward",
-            what,
-            got,
-            start + added,
-            slack,
-            lambda at: f"expert {experts.start + at[0]} ({int(counts[at[0]])} rows), row {at[1]}, column {at[2]}",
-            explain=lambda wrong: _explain(got.double(), start, added.expand_as(start), counts, wrong),
-        )
 
 
-def _explain(got: Tensor, start: Tensor, added: Tensor, counts: Tensor, wrong: Tensor) -> str:
-    if not counts[wrong.flatten(1).any(dim=1)].any():
+def _explain(got: Tensor, start: Tensor, added: Tensor, counts: list[int], wrong: Tensor) -> str:
+    if not torch.tensor(counts)[wrong.flatten(1).any(dim=1)].any():
         return "An expert with no rows must keep its values"
-    if torch.equal(got[wrong], start[wrong]):
+    if (got == start)[wrong].all():
         return "Nothing was added"
     if (got - added)[wrong].abs().sum() < (got - start - added)[wrong].abs().sum() / 2:
         return "Overwritten: what the buffer held before is lost"

@@ -1,0 +1,33 @@
+"""What a tolerance test would see of an `experts` or `layer` subject. It is no gate, and judges nothing."""
+
+import torch
+from torch import Tensor
+
+from epgate.gates.case import Draw
+from epgate.gates.check import Checker
+from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, Call
+from epgate.gates.experts.problem import ordinary_problem
+from epgate.gates.trial import Trial
+from epgate.oracles.experts import OUT
+
+
+def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
+    """(got, FP64 reference) on the CPU, for random balanced input: this rank's output, then any gradients.
+
+    A missing gradient counts as zeros. No finding is recorded, but a malformed output raises `Abandoned`.
+    """
+    bench = Bench(trial)
+    bench.check = Checker(trial.device)  # its findings are dropped
+    problem = ordinary_problem(trial.geometry, bench.routes(Draw("balanced")), trial.seed)
+    call = Call(bench, problem, bench.gradients_if_any()).forward()
+    pairs = [(call.out.detach().to("cpu", copy=True), call.owed.exact(OUT))]
+    if call.wants:
+        call.backward()
+    for name in call.wants:
+        got, exact = call.gradient(name), call.owed.exact(name)
+        if got is None:
+            got = torch.zeros_like(exact)
+        elif name in EXPERT_WEIGHTS:
+            got = call.live("backward", name, name, got)
+        pairs.append((got.cpu(), exact))
+    return pairs
