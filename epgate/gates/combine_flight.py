@@ -1,6 +1,7 @@
 """A flight through a combine alone. The gate lays the rows out, as some transport might have."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from epgate.gates.check import axes
 from epgate.gates.flight import NAN, Flight
+from epgate.oracles.combine import Slots
 
 LAYOUTS = ("shuffled among padding", "by expert", "by token")
 
@@ -34,6 +36,11 @@ class CombineFlight(Flight):
         slot_to_row = np.full(self.ids.shape, -1)
         slot_to_row[self.tokens, self.active] = self.at
         self.rows, self.slot_to_row = rows.to(self.trial.device), torch.from_numpy(slot_to_row).to(self.trial.device)
+
+    @property
+    def as_seen(self) -> Slots:
+        """A combine is told no experts, so for it "by expert" means as the rows lie."""
+        return replace(self.slots, ids=self.slot_to_row.cpu())
 
     def combine_call(self) -> tuple[Callable[..., Any], dict[str, Tensor]]:
         self.rows.requires_grad_("rows" in self.wants)

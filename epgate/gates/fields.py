@@ -1,6 +1,7 @@
 """Rows of values as a function of seed and position, so that a rank makes only those that it needs."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -21,10 +22,14 @@ def _mix(keys: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return keys ^ (keys >> 16)
 
 
+@lru_cache(4)
+def _columns(hidden: int) -> NDArray[np.uint32]:
+    return _mix(np.arange(1, hidden + 1, dtype=np.uint32)) | 1
+
+
 def _hashed(seed: int, hidden: int, tokens: Ints, slots: Ints) -> NDArray[np.uint16]:
     row = _mix((tokens * 1021 + slots + seed * 0x9E3779B1 % 2**32).astype(np.uint32))
-    column = _mix(np.arange(1, hidden + 1, dtype=np.uint32)) | 1
-    bits = row[:, None] * column
+    bits = row[:, None] * _columns(hidden)
     bits ^= bits >> 15
     bits *= np.uint32(0x846CA68B)
     return (bits >> 16).astype(np.uint16)

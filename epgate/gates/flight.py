@@ -126,6 +126,11 @@ class Flight(ABC):
         ids, homes = torch.from_numpy(self.ids[self.span]), torch.from_numpy(self.homes[self.span])
         return Slots(self.by_slot(self.batch.outputs), self.batch.weights[self.span], ids, homes)
 
+    @property
+    def as_seen(self) -> Slots:
+        """The slots, with the ids that the subject can order them by."""
+        return self.slots
+
     def name(self, token: int) -> str:
         """A token of the world, as its owner numbers it."""
         ends = np.cumsum(self.batch.routes.counts)
@@ -182,7 +187,7 @@ class Flight(ABC):
         def explain(wrong: Tensor) -> str:
             return explain_sum(out, wrong, self.slots, self.earlier.out if self.earlier else None)
 
-        want = any_order(self.slots) if reduction == "any_order" else PROGRAMS[reduction](self.slots)
+        want = any_order(self.slots) if reduction == "any_order" else PROGRAMS[reduction](self.as_seen)
         self.compare("combine", f"the {reduction} output", out, want, self.at_token, explain)
 
     def _check_weight_gradient(self) -> None:

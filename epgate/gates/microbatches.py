@@ -1,6 +1,5 @@
 """Are gradients right when other forward passes come before the backward, and under activation recompute?"""
 
-import inspect
 from collections.abc import Iterator
 
 import torch
@@ -12,9 +11,6 @@ from epgate.gates.case import Case, Setting
 from epgate.gates.flight import BOTH, Flight
 from epgate.gates.round_trip import new_flight
 from epgate.gates.trial import Trial
-
-# Without the wrapper that keeps torch.compile out, which costs every rank seconds of imports.
-_checkpoint = inspect.unwrap(checkpoint.checkpoint)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -52,5 +48,5 @@ def _recomputed(flight: Flight, reentrant: bool) -> Tensor:
 
     one = torch.ones((), dtype=torch.bfloat16, device=flight.trial.device, requires_grad=reentrant)
     with checkpoint.set_checkpoint_early_stop(False):
-        out: Tensor = _checkpoint(block, one, use_reentrant=reentrant, preserve_rng_state=True)
+        out: Tensor = checkpoint.checkpoint(block, one, use_reentrant=reentrant, preserve_rng_state=True)
     return out

@@ -11,6 +11,7 @@ from torch import Tensor
 from epgate.gates import fields
 from epgate.gates.batch import random_batch
 from epgate.gates.check import raw
+from epgate.gates.combine_flight import CombineFlight
 from epgate.gates.round_trip import fly, new_flight
 from epgate.gates.routing import Ints, Routes
 from epgate.gates.trial import Trial
@@ -20,10 +21,13 @@ PROBES = 4
 
 
 class Probes:
-    def __init__(self, trial: Trial, subject: Any, limit: str) -> None:
+    def __init__(self, trial: Trial, subject: Any, limit: str, *, exact_in_fp32: bool = False) -> None:
         self.trial, self.subject = trial, subject
         geometry = trial.geometry
-        self.terms, self.weights = witnesses("cancelling", PROBES, geometry.top_k, geometry.hidden, trial.seed)
+        family = "below-one" if exact_in_fp32 else "cancelling"
+        self.terms, self.weights = witnesses(family, PROBES, geometry.top_k, geometry.hidden, trial.seed)
+        if exact_in_fp32:  # 8 bits by 4, over five binades
+            self.weights = (self.weights * 16).floor() / 16
         self.hint = f'If that is meant, declare limits = {{"{limit}": False}}'
         self.first: dict[int, Tensor] = {}
 
@@ -39,7 +43,10 @@ class Probes:
             outputs=fields.either(chosen, lambda tokens, slots: lookup(probe_of[tokens], slots), plain.outputs),
             literal=True,
         )
-        flight = fly(new_flight(trial, self.subject, batch))
+        flight = new_flight(trial, self.subject, batch)
+        if isinstance(flight, CombineFlight):
+            flight.layout = "by expert"  # a free order may follow a token's own rows, so those keep their order
+        fly(flight)
         mine = probe_of[flight.span]
         for token in np.flatnonzero(mine >= 0):
             row = flight.out[token].cpu()

@@ -101,6 +101,7 @@ def _odd(flight: Flight, tensor: Tensor) -> Tensor:
             tensor[-1, -1] = tensor[-1, -1] + params["beyond"] if params["beyond"] else end
         case "repeated" if isinstance(flight, CombineFlight):  # one row serves two slots
             tensor = torch.cat([tensor[:, :-1], tensor[:, -1:].where(_last_differs(flight), tensor[:, :1])], dim=1)
+            flight.slot_to_row = tensor
     return tensor
 
 

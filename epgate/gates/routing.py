@@ -45,12 +45,22 @@ class _Request:
     def sample(self, counts: Ints, load: NDArray[np.float64] | None = None) -> Routes:
         """K distinct experts a token, in proportion to `load`, in no particular slot order."""
         tokens, k = int(counts.sum()), self.geometry.top_k
+        if load is None and self.geometry.experts >= k * k:
+            return Routes(self._redrawn_until_distinct(tokens), counts)
         # The K earliest of exponential clocks are a weighted sample without replacement.
         clocks = self.rng.standard_exponential((tokens, self.geometry.experts), dtype=np.float32)
         if load is not None:
             clocks = (clocks + 1e-9) / np.maximum(load / load.max(), 1e-25).astype(np.float32)
         ids = np.argpartition(clocks, k - 1, axis=1)[:, :k]
         return Routes(self.rng.permuted(ids, axis=1).astype(np.int64), counts)
+
+    def _redrawn_until_distinct(self, tokens: int) -> Ints:
+        """Where repeats are rare, this costs K numbers a token and not E."""
+        ids, again = np.empty((tokens, self.geometry.top_k), np.int64), np.arange(tokens)
+        while len(again):
+            ids[again] = self.rng.integers(0, self.geometry.experts, (len(again), ids.shape[1]))
+            again = again[(np.diff(np.sort(ids[again], axis=1), axis=1) == 0).any(axis=1)]
+        return ids
 
     def only(self, experts: Ints) -> NDArray[np.float64]:
         load = np.zeros(self.geometry.experts)

@@ -19,6 +19,7 @@ from epgate.gates.trial import Trial
 
 ROUNDS = {"transport": 132, "combine": 300}
 KEPT_ROUNDS = 150  # whose results are held, to be checked again later
+EMPTY_TURNS = (4, 14, 28)
 DELAY_SECONDS = 0.03
 
 
@@ -45,14 +46,16 @@ class _Buffers:
 
 def _routes(trial: Trial, rounds: int) -> Iterator[Routes]:
     """In threes: a new shape; the same shape with new routing; the same routing with new data."""
-    names = [name for name in ROUTINGS if name != "dropped-slots" or trial.declared.limits.inactive_slots]
+    skipped = {"all-empty"} if trial.declared.limits.inactive_slots else {"all-empty", "dropped-slots"}
+    names = [name for name in ROUTINGS if name not in skipped]
     rng = np.random.default_rng(trial.seed)
     for turn in range(-(-rounds // 3)):
-        tokens = trial.geometry.max_tokens if turn % 4 == 1 else int(rng.integers(1, trial.geometry.max_tokens + 1))
+        tokens = trial.geometry.max_tokens if turn % 5 == 1 else int(rng.integers(1, trial.geometry.max_tokens + 1))
         draw = Draw(names[turn % len(names)], turn // len(names) % 2)
         case = replace(trial.case, geometry=replace(trial.geometry, max_tokens=tokens), draw=draw)
         routes = routes_of(trial.scene.reseeded(turn, case))
-        yield routes
+        # An empty round can hide a fault that comes at a certain call, so they are few, and none is a round number.
+        yield Routes(routes.ids[:0], 0 * routes.counts) if turn in EMPTY_TURNS else routes
         routes = Routes(rng.permuted(rng.permutation(routes.ids), axis=1), routes.counts)
         yield routes
         yield routes

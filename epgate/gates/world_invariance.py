@@ -1,8 +1,9 @@
 """Are a token's bytes the same at every world size?
 
-What a world size changes for one token is which of its experts share a rank. So the same terms are sent to
-experts in the same order, spread over many ranks and then packed onto few. Where a run has several worlds, the
-supervisor also compares them directly.
+Where a run has several worlds, the supervisor compares the same tokens' bytes between them. Within one world the
+gate imitates others: what a world size changes for a token is which of its experts share a rank, so the same terms
+go to experts in the same order, spread over many ranks and then packed onto few. That gives the token other ids, on
+which a free order may fairly depend, so a subject that declares no order is then sent sums that are exact in FP32.
 """
 
 from collections.abc import Iterator
@@ -18,19 +19,24 @@ from epgate.gates.trial import Trial
 
 def cases(setting: Setting) -> Iterator[Case]:
     sizes = {"hidden": setting.width(64), "max_tokens": PROBES}
-    yield replace(setting.case("the same tokens on other ranks' experts", sizes=sizes), across_worlds=True)
+    yield setting.case("the same tokens on other ranks' experts", sizes=sizes, imitate=True)
+    yield replace(setting.case("the same tokens at each world", sizes=sizes, imitate=False), across_worlds=True)
 
 
 def run(trial: Trial) -> None:
     experts, k, rng = trial.geometry.experts, trial.geometry.top_k, np.random.default_rng(trial.seed)
-    probes = Probes(trial, trial.open(), "world_invariant")
+    imitate, steps = trial.params["imitate"], np.arange(k)
+    free = imitate and trial.declared.reduction == "any_order"
+    probes = Probes(trial, trial.open(), "world_invariant", exact_in_fp32=free)
     order = np.stack([rng.permutation(k) for _ in range(PROBES)])
     probe_of = np.tile(np.arange(PROBES), trial.world)
-    steps = np.arange(k)
-    for how, chosen in (
-        ("with its experts spread over the ranks", steps * (experts // k)),
-        ("with its experts packed together, as at a smaller world", steps),
-        ("with its experts at the two ends of the world", np.where(steps < k // 2, steps, experts - k + steps)),
-    ):
-        probes.send(how, Routes(chosen[order][probe_of], np.full(trial.world, PROBES)), probe_of)
+    # Each probe's experts are another distance apart, so that some share a rank at one world and not at the next.
+    apart = np.maximum(experts // k >> np.arange(PROBES), 1)[:, None]
+    placements = {"with its experts spread over the ranks": order * apart}
+    if imitate:
+        ends = np.where(steps < k // 2, steps, experts - k + steps)
+        placements["with its experts packed together, as at a smaller world"] = order
+        placements["with its experts at the two ends of the world"] = ends[order]
+    for how, ids in placements.items():
+        probes.send(how, Routes(ids[probe_of], np.full(trial.world, PROBES)), probe_of)
     probes.publish()

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 import epgate
-from epgate.harness.commands import diff, inspect, keygen, listing, plan, replay, run, verify
+from epgate.harness.commands import diff, identify, inspect, keygen, listing, plan, replay, run, selftest, verify
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.text import say
 
@@ -22,6 +22,8 @@ COMMANDS = {
     "verify": verify.verify,
     "diff": diff.diff,
     "replay": replay.replay,
+    "identify": identify.identify,
+    "selftest": selftest.selftest,
 }
 
 app = typer.Typer(

@@ -21,14 +21,18 @@ class Crew:
         self.observed: list[Message] = []  # by each rank: its node, GPU and backend
         self.seen: list[Any] = [*subject.seen]  # the code that the ranks loaded
         self._pool: Pool | None = None
-        self._has_hung = False
+        # A subject that has used up one whole deadline has failed already, and need not use up every other.
+        self.impatient = False
+        # Recompute imports this, at a second a rank. On CUDA the host leaves it, lest it touch the driver.
+        if device == "cpu" and any(name.endswith("microbatches") for name in preload):
+            self.preload = [*preload, "torch._dynamo"]
 
     def run(self, module: str, case: Case, seed: int, timeout: float) -> Outcome:
         if self._pool is None and (problem := self._start(timeout)):
             self._pool = None
             return problem
         answer = self._ask({"op": "case", "module": module, "case": asdict(case), "seed": seed}, timeout)
-        self._has_hung |= answer.overdue is not None
+        self.impatient |= answer.overdue is not None
         if not answer.clean and not self._recovered(answer, timeout):
             self._pool = None
         return judge(answer)
@@ -43,8 +47,7 @@ class Crew:
     def _ask(self, order: Message, seconds: float) -> Answer:
         if self._pool is None:
             raise RuntimeError("no ranks are running")
-        # A subject that has used up one whole deadline has failed already, and need not use up every other.
-        answer = self._pool.ask(order, seconds, impatient=self._has_hung and order["op"] != "prepare")
+        answer = self._pool.ask(order, seconds, impatient=self.impatient and order["op"] != "prepare")
         self.seen += [item for reply in answer.replies.values() for item in reply["seen"]]
         return answer
 

@@ -61,6 +61,10 @@ class Job:
     steps: tuple[Step, ...]
 
     @property
+    def modules(self) -> list[str]:
+        return sorted({step.module for step in self.steps if step.cases})
+
+    @property
     def title(self) -> str:
         return self.subject.spec.name + (f", world {self.world}" if self.on_ranks else "")
 

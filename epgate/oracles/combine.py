@@ -123,11 +123,12 @@ def any_order(slots: Slots) -> tuple[Tensor, Tensor]:
     """The FP64 sum [T,H], and how far from it a free order may be before its last rounding.
 
     Sums are FP32, and a term may be rounded to BF16 twice on its way: as a product, and in one rank's partial
-    sum. A lone term has nothing to be ordered against, so it gets only its product's FP32 rounding.
+    sum. A lone term has nothing to be ordered against, so it gets only its product's FP32 rounding, if any.
     """
     products = slots.products()
     k = products.shape[1]
     size = products.abs().sum(dim=1)
     lone = (products != 0).sum(dim=1) <= 1
     several = size * bounds.growth(bf16=2, fp32=k + 1) + k * bounds.BF16_TINY
-    return products.sum(dim=1), torch.where(lone, size * bounds.FP32 + bounds.FP32_TINY, several)
+    alone = (size * bounds.FP32 + bounds.FP32_TINY).masked_fill(_fp32(size) == size, 0.0)
+    return products.sum(dim=1), torch.where(lone, alone, several)

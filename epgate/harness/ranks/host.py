@@ -121,6 +121,7 @@ class Host:
         try:
             process.end_with_parent(signal.SIGKILL)
             os.setsid()
+            process.run_in_long_turns()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_DFL)
             self.selector.close()

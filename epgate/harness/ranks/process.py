@@ -1,6 +1,8 @@
 """Linux process controls. Elsewhere each is a no-op, and the gates run with less protection."""
 
+import contextlib
 import ctypes
+import os
 import signal
 import sys
 
@@ -20,6 +22,13 @@ def end_with_parent(how: signal.Signals) -> None:
 def adopt_orphans() -> None:
     """Whatever a subject starts stays a descendant of this process, even if it detaches."""
     _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def run_in_long_turns() -> None:
+    """A waking rank then lets the running one finish. With more ranks than cores, gloo spins much less."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def poison_allocations() -> None:

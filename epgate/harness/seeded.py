@@ -1,0 +1,37 @@
+"""Finds the seeded faults and sound subjects by reading their files. Like any subject, they load only in ranks."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+
+import epgate
+
+_FOLDER = Path(epgate.__file__).parent / "subjects" / "faults"
+
+
+@dataclass(frozen=True)
+class Seeded:
+    module: str
+    name: str
+    what: str
+    gate: str | None  # that must catch it; None for a sound subject
+
+    @property
+    def subject(self) -> str:
+        return f"epgate.subjects.faults.{self.module}:{self.name}"
+
+
+def seeded_subjects() -> list[Seeded]:
+    found = []
+    for path in sorted(_FOLDER.glob("*.py")):
+        for node in ast.parse(path.read_bytes()).body:
+            if not isinstance(node, ast.ClassDef):
+                continue
+            what = (ast.get_docstring(node) or "").partition("\n")[0]
+            for mark in node.decorator_list:
+                match mark:
+                    case ast.Name(id="sound"):
+                        found.append(Seeded(path.stem, node.name, what, None))
+                    case ast.Call(func=ast.Name(id="fault"), args=[ast.Constant(value=str(gate))]):
+                        found.append(Seeded(path.stem, node.name, what, gate))
+    return found
