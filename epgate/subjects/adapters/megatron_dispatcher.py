@@ -1,23 +1,21 @@
 """Megatron-Core's all-to-all token dispatcher, without tensor parallelism or fused permutation."""
 
 import warnings
-from contextlib import ExitStack
 from importlib import import_module
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.subjects.adapters.outside import import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
 
-_CPU_PATCHES = (
+_PATCHES = (
     "patch: the class's cuda_dtoh_stream is preset, so that no CUDA stream is made",
     "patch: _maybe_dtoh_and_synchronize only turns the split sizes into lists",
     'patch: torch.cuda.current_device returns "cpu"',
@@ -36,6 +34,14 @@ def _splits_to_lists(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> 
     return tokens_per_expert
 
 
+def _patched_for_cpu(dispatcher: Any) -> Any:
+    """For the rest of the process: instances overlap, and a backward pass may outlive its instance."""
+    torch.cuda.current_device = lambda: "cpu"  # type: ignore[assignment, return-value]
+    dispatcher.cuda_dtoh_stream = "unused"
+    dispatcher._maybe_dtoh_and_synchronize = _splits_to_lists
+    return dispatcher
+
+
 class Megatron:
     kind = "transport"
     # The sum is torch's scatter_add_, whose CUDA kernel is another program.
@@ -48,6 +54,8 @@ class Megatron:
 
     def __init__(self, group: dist.ProcessGroup, geometry: Geometry, device: torch.device) -> None:
         self.geometry, self.device = geometry, resolved(device)
+        if self.device.type != "cpu":
+            raise NotImplementedError("this adapter patches Megatron for the CPU")
         self.local_experts = torch.arange(geometry.experts, device=device).view(group.size(), -1)[group.rank()]
         library = _load()
         config = library.TransformerConfig(
@@ -57,18 +65,13 @@ class Megatron:
             num_moe_experts=geometry.experts,
             moe_ffn_hidden_size=geometry.intermediate,
             moe_router_topk=geometry.top_k,
+            moe_router_pre_softmax=True,  # only the router reads it, but top-1 is refused without it
             moe_token_dispatcher_type="alltoall",
             cuda_graph_scope=[],
         )
         groups = SimpleNamespace(ep=group, tp_ep=group, expt_tp=None)
-        dispatcher = library.MoEAlltoAllTokenDispatcher
-        with ExitStack() as patches:
-            if self.device.type == "cpu":
-                patches.enter_context(patch.object(dispatcher, "cuda_dtoh_stream", "unused"))
-                patches.enter_context(patch.object(dispatcher, "_maybe_dtoh_and_synchronize", _splits_to_lists))
-                patches.enter_context(patch.object(torch.cuda, "current_device", lambda: "cpu"))
-            self.dispatcher = dispatcher(len(self.local_experts), self.local_experts.tolist(), config, groups)
-            self.patches = patches.pop_all()  # backward needs them too, so they stay until close
+        dispatcher = _patched_for_cpu(library.MoEAlltoAllTokenDispatcher)
+        self.dispatcher = dispatcher(len(self.local_experts), self.local_experts.tolist(), config, groups)
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
         check_dispatch(self.geometry, self.device, x, expert_ids, weights)
@@ -94,8 +97,6 @@ class Megatron:
         return [
             f"megatron-core {version('megatron-core')}: MoEAlltoAllTokenDispatcher",
             "the adapter applies the routing weights on the experts' rank, in place of Megatron's expert MLP",
-            *(_CPU_PATCHES if self.device.type == "cpu" else ()),
+            ARGUMENTS_NOTE,
+            *_PATCHES,
         ]
-
-    def close(self) -> None:
-        self.patches.close()

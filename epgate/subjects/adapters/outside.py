@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+# The libraries trust their callers, so a pass of these gates is not theirs.
+ARGUMENTS_NOTE = "the adapter, not the library, refuses wrong shapes, wrong dtypes and ids out of range"
+
 
 def import_problem(load: Callable[[], object], extra: str) -> str | None:
     """Why `load` cannot import its library, for `unavailable`."""

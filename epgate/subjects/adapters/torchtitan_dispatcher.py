@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from epgate.subjects.adapters.outside import import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -60,7 +60,10 @@ class TorchTitan:
         return cast(Tensor, self.dispatcher.combine(rows, metadata, x))
 
     def receipt_notes(self) -> list[str]:
-        notes = [f"torchtitan {version('torchtitan')}: AllToAllTokenDispatcher, SPMD backend partial_dtensor"]
+        notes = [
+            f"torchtitan {version('torchtitan')}: AllToAllTokenDispatcher, SPMD backend partial_dtensor",
+            ARGUMENTS_NOTE,
+        ]
         if isinstance(sys.modules.get(_TRITON_PART), Mock):
             notes.append(f"patch: {_TRITON_PART} is a stand-in, as Triton is absent; this dispatcher never calls it")
         return notes

@@ -10,10 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from epgate.subjects.adapters.outside import import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
+
+# torch picks a GEMM by its shape, and promises nothing about a row's bits in another batch.
+_GEMM_LIMITS: dict[str, object] = {"batch_invariant": False}
+# The sum is torch.sum. On the CPU it adds in slot order only within whole blocks of 32 columns, and up to 17 slots.
+_SUM_LIMITS = {**_GEMM_LIMITS, "devices": ["cpu"], "width_multiple": 32, "max_top_k": 17}
+# torch's grouped_mm takes only strides that are multiples of 16 bytes.
+_GROUPED_LIMITS = {**_SUM_LIMITS, "intermediate_multiple": 8}
 
 
 def _build(geometry: Geometry, implementation: str) -> Any:
@@ -37,6 +44,10 @@ def _build(geometry: Geometry, implementation: str) -> Any:
 def _call(module: Any, x: Tensor, ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
     require("w_gate_up", w_gate_up, torch.bfloat16, module.gate_up_proj.shape, x.device)
     require("w_down", w_down, torch.bfloat16, module.down_proj.shape, x.device)
+    if module.config._experts_implementation == "grouped_mm" and not (
+        w_gate_up.is_contiguous() and w_down.is_contiguous()
+    ):
+        raise NotImplementedError("torch's grouped_mm takes few layouts; pass contiguous expert weights")
     lent = {"gate_up_proj": w_gate_up, "down_proj": w_down}
     return cast(Tensor, torch.func.functional_call(module, lent, (x, ids, weights)))
 
@@ -44,6 +55,7 @@ def _call(module: Any, x: Tensor, ids: Tensor, weights: Tensor, w_gate_up: Tenso
 class Eager:
     kind = "experts"
     reduction = "bf16_by_expert"
+    limits = _GEMM_LIMITS
     implementation = "eager"
 
     @classmethod
@@ -67,17 +79,18 @@ class Eager:
         return [
             f"transformers {version('transformers')}: Qwen3MoeExperts, {self.implementation}",
             "id -1 is passed as id E with weight 0, and the module's _is_expert_parallel is set",
+            ARGUMENTS_NOTE,
         ]
 
 
 class BatchedMM(Eager):
     reduction = "fp32_products"
+    limits = _SUM_LIMITS
     implementation = "batched_mm"
 
 
 class GroupedMM(BatchedMM):
-    # torch's grouped_mm takes only strides that are multiples of 16 bytes.
-    limits = {"width_multiple": 8, "intermediate_multiple": 8}
+    limits = _GROUPED_LIMITS
     implementation = "grouped_mm"
 
 
@@ -89,21 +102,19 @@ def _meshes(group: dist.ProcessGroup, device: str) -> tuple[DeviceMesh, DeviceMe
 
 
 class ExpertParallel:
-    """Dispatch, experts and combine in one call. `--option implementation=eager` picks other local experts."""
+    """Dispatch, experts and combine in one call."""
 
     kind = "layer"
     reduction = "fp32_products"
-    limits = {"inactive_slots": False, "width_multiple": 8, "intermediate_multiple": 8}
+    limits = {**_GROUPED_LIMITS, "inactive_slots": False}
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
         return import_problem(lambda: (_style(), _build(geometry, "grouped_mm")), "transformers")
 
-    def __init__(
-        self, group: dist.ProcessGroup, geometry: Geometry, device: torch.device, implementation: str = "grouped_mm"
-    ) -> None:
-        self.geometry, self.device, self.implementation = geometry, resolved(device), implementation
-        self.module = _build(replace(geometry, experts=geometry.experts // group.size()), implementation)
+    def __init__(self, group: dist.ProcessGroup, geometry: Geometry, device: torch.device) -> None:
+        self.geometry, self.device = geometry, resolved(device)
+        self.module = _build(replace(geometry, experts=geometry.experts // group.size()), "grouped_mm")
         ep_mesh, tp_mesh = _meshes(group, self.device.type)
         _style().install_forward(self.module, ep_mesh, tp_mesh=tp_mesh, ep_implementation="all_to_all")
 
@@ -114,7 +125,7 @@ class ExpertParallel:
         return _call(self.module, x, expert_ids, weights, w_gate_up, w_down)
 
     def receipt_notes(self) -> list[str]:
-        return [f"transformers {version('transformers')}: AllToAllEP round Qwen3MoeExperts, {self.implementation}"]
+        return [f"transformers {version('transformers')}: AllToAllEP with Qwen3MoeExperts, grouped_mm", ARGUMENTS_NOTE]
 
 
 def _style() -> Any:
