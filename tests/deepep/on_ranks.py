@@ -1,15 +1,13 @@
-"""Checks that need ranks and that no gate asks: `python on_ranks.py cpu|cuda WORLD FOLDER`.
+"""Checks that need ranks and that no gate asks: `python on_ranks.py cpu|cuda WORLD`.
 
-The CPU runs them on the imitation, and CUDA on real DeepEP with all ranks on one GPU. Each rank writes
-FOLDER/RANK.json, which maps each check to null or to its traceback.
+The CPU runs them on the imitation, and CUDA on real DeepEP with all ranks on one GPU. Rank 0 prints the name of each
+check, and the first failure on any rank ends them all.
 """
 
-import json
 import os
 import sys
-import traceback
+import tempfile
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import imitated
@@ -21,6 +19,7 @@ import torch.distributed as dist
 from epgate.subjects import lifetime
 from epgate.subjects.adapters.deepep import buffers, canonical, low_latency, normal
 from epgate.subjects.adapters.deepep.link import Link
+from epgate.subjects.bridge.scales import pack_scales, unpack_scales
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.all_to_all import AllToAll
 
@@ -104,21 +103,21 @@ class Checks:
     def check_scale_words_keep_every_byte_in_every_position(self):
         """Packed E8M0 scales travel as if they were floats, and some spell NaN or a subnormal."""
 
-        def words(rank):
+        def scales_of(rank):
             token, place = torch.arange(256)[:, None], torch.arange(224)
             each = (token + 37 * place + rank) % 256
             # Runs of one byte, and every pair of upper bytes over a small payload: signalling NaNs among them.
             runs = token.expand(256, 224)
             upper = torch.stack([torch.ones_like(each[:, :56]), 0 * each[:, :56], each[:, :56], runs[:, :56]], dim=2)
-            return torch.cat([each, runs, upper.flatten(1)]).to(torch.uint8).view(torch.int32)
+            return torch.cat([each, runs, upper.flatten(1)]).to(torch.uint8)
 
-        mine, link = words(self.rank).to(self.device), self.make(self.Normal).link
+        assert all(len(position.unique()) == 256 for position in scales_of(self.rank).T)
+        mine, link = pack_scales(scales_of(self.rank).to(self.device)), self.make(self.Normal).link
         data = torch.zeros(len(mine), 7168, dtype=torch.uint8, device=self.device).view(torch.float8_e4m3fn)
         everyone = torch.arange(self.world, device=self.device).repeat(len(mine), 1)
         for scales in (mine, mine.T.contiguous().T):
             arrived = link.dispatch(data, everyone, self.world, torch.ones_like(everyone).float(), scales).scales
-            assert arrived.dtype == torch.int32
-            assert torch.equal(arrived.cpu(), torch.cat([words(rank) for rank in range(self.world)]))
+            assert torch.equal(unpack_scales(arrived).cpu(), torch.cat([scales_of(r) for r in range(self.world)]))
 
     def check_what_would_trap_is_refused(self):
         for cls, sizes, named in [
@@ -176,20 +175,14 @@ class Checks:
         assert all(same(self.step(subject)[0], out) for subject, out in zip(subjects[3:], before, strict=True))
 
 
-CHECKS = [name for name in vars(Checks) if name.startswith("check_")]
-
-
 def rank_main(rank, device, world, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world)
-    checks, results = Checks(device), {}
-    for name in CHECKS:
-        try:
-            getattr(checks, name)()
-            results[name] = None
-        except (Exception, pytest.fail.Exception):
-            results[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(results))
+    checks = Checks(device)
+    for name in [name for name in vars(Checks) if name.startswith("check_")]:
+        getattr(checks, name)()
+        if rank == 0:
+            print(name, flush=True)
     lifetime.run_cleanups()
     dist.destroy_process_group()
 
@@ -197,4 +190,5 @@ def rank_main(rank, device, world, folder):
 if __name__ == "__main__":
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo", NVSHMEM_REMOTE_TRANSPORT="none")
     ranks = int(sys.argv[2])
-    torch.multiprocessing.start_processes(rank_main, (sys.argv[1], ranks, sys.argv[3]), ranks, start_method="fork")
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.start_processes(rank_main, (sys.argv[1], ranks, scratch), ranks, start_method="fork")

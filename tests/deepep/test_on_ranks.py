@@ -1,18 +1,23 @@
-"""The adapters' logic on the imitation. tests/gpu/test_deepep.py runs the same checks on DeepEP."""
+"""The adapters' logic on the imitation, and on DeepEP itself where it can run."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from epgate.subjects.adapters.deepep.library import obstacle
+
 HERE = Path(__file__).parent
 
 
-def test_every_check_holds_on_every_rank(tmp_path):
-    command = [sys.executable, HERE / "on_ranks.py", "cpu", "4", tmp_path]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(HERE.parents[1])}, check=True, timeout=300)
-    for rank in range(4):
-        results = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert results
-        assert not any(results.values()), "\n".join(filter(None, results.values()))
+@pytest.mark.parametrize(("device", "world"), [("cpu", 4), ("cuda", 8)], ids=["imitation", "deepep"])
+def test_every_check_holds_on_every_rank(device, world):
+    if device == "cuda" and (reason := obstacle(world, low_latency=True)):
+        pytest.skip(reason)
+    path = os.pathsep.join([str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, HERE / "on_ranks.py", device, str(world)]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "check_buffers_are_shared_and_destroyed_once" in done.stdout
