@@ -14,7 +14,8 @@ from epgate.gates.trial import Trial
 
 def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
     """(got, FP64 reference) on the CPU: this rank's output, then its gradients of x, routing weights and experts."""
-    routes, home, trains = routes_named(trial.scene, "balanced"), home_experts(trial), trial.declared.limits.backward
+    routes, home = routes_named(trial.scene, "balanced"), home_experts(trial)
+    trains = trial.declared.limits.backward and trial.params.get("gradients", True)
     generator, mine = torch.Generator().manual_seed(trial.seed), routes.span(trial.rank)
     tokens, grad = torch.randn(2, len(routes.ids), trial.geometry.hidden, generator=generator).bfloat16()
     scores = torch.randn(routes.ids.shape, generator=generator).softmax(dim=1)

@@ -60,7 +60,6 @@ def probe(flight: Stepwise) -> Stepwise:
     healthy = flight.compute().clone()
     flight.check_outputs()
     if flight.groups.slots_used:
-        _check_slots_are_read(flight)
         # A source row may be its home's own memory, and in use there, so the other groups keep their first result.
         in_slots = torch.from_numpy(np.flatnonzero(flight.groups.group >= flight.trial.geometry.experts))
         in_slots = in_slots.to(healthy.device)
@@ -69,6 +68,8 @@ def probe(flight: Stepwise) -> Stepwise:
             "with the source rows poisoned, the expert's output",
             "A slot's group must compute with row E+b; experts_to_copy[b] says only what to prefetch",
         )
+        _check_slots_are_read(flight)
+        flight.outputs = healthy
     flight.combine()
     return flight
 

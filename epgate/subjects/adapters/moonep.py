@@ -248,8 +248,9 @@ class _Combine(torch.autograd.Function):
 
 def open_buffer(library: Any, peers: Peers, geometry: Geometry, slots: int, padding: int) -> Buffer:
     local = geometry.experts // peers.world
-    if geometry.hidden % TILE or geometry.top_k > 32:
-        raise ValueError(f"MoonEP needs hidden % {TILE} = 0 and top_k <= 32, not {geometry}")
+    if geometry.hidden % TILE or geometry.top_k > 32 or geometry.experts * peers.world % 4:
+        needs = f"hidden % {TILE} = 0, top_k <= 32 and experts x ranks % 4 = 0"
+        raise ValueError(f"MoonEP needs {needs}, not {geometry} on {peers.world} ranks")
     if generation(library) == 1:
         return _First(library, peers, geometry, slots, padding, B=slots)
     if slots != local:
@@ -296,8 +297,8 @@ class MoonEP(Adapter):
             multicast = library.buffer.nvl_multicast_supported()
         except Exception as error:
             return f"moonep cannot be used: {type(error).__name__}: {error}"
-        if geometry.experts * world % 4:
-            return f"MoonEP needs experts x ranks to be a multiple of 4, not {geometry.experts} x {world}"
+        if world % 2:
+            return "MoonEP needs experts x ranks to be a multiple of 4, which some gates break at an odd world"
         return None if multicast else f"{needs}; this GPU reports no multicast support"
 
     def allocate(self, slots: int, padding: int) -> Buffer:

@@ -1,4 +1,4 @@
-"""Faults in the plan, the slots and their gradients, and sound redundant-expert subjects that differ in legal ways."""
+"""Faults in the plan, the slots and their gradients, and a sound subject that differs in legal ways."""
 
 import os
 from dataclasses import replace
@@ -41,15 +41,7 @@ class _Replicated(DistributedBuffer):
             super()._host(rows, experts, block)
 
 
-@sound
-class ReplicatedSources(OverBuffer):
-    """Holds every source row on every rank, and pads groups to 5 rows."""
-
-    buffer_class = _Replicated
-    default_padding = 5
-
-
-class _UndefinedTail(DistributedBuffer):
+class _UndefinedTail(_Replicated):
     def dispatch(self, *arguments: Any) -> tuple[Tensor, Layout]:
         rows, layout = super().dispatch(*arguments)
         return torch.cat([rows, rows.new_full((3, rows.shape[1]), float("nan"))]), layout
@@ -57,10 +49,10 @@ class _UndefinedTail(DistributedBuffer):
 
 @sound
 class KeepsFreshSlots(OverBuffer):
-    """Skips a prefetch whose copies are in place already, has a tail of NaN, and promises no order of summation."""
+    """Holds every source row, pads groups to 5 rows, has a tail of NaN, and skips a prefetch that is in place."""
 
     buffer_class = _UndefinedTail
-    reduction = "any_order"
+    default_padding = 5
     _held: object = None
 
     def fetch(self, layer: Layer, layout: Layout) -> None:
@@ -71,8 +63,10 @@ class KeepsFreshSlots(OverBuffer):
 
 
 @fault("slots")
-class ComputesFromSourceRow(ReplicatedSources):
+class ComputesFromSourceRow(OverBuffer):
     """Takes experts_to_copy for a map of compute, so slot groups read the replicated source rows."""
+
+    buffer_class = _Replicated
 
     def experts_forward(self, rows: Tensor, layer: Layer, layout: Layout) -> Tensor:
         sources = layer.storage.weights[: self.geometry.experts]
