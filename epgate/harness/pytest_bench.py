@@ -113,13 +113,14 @@ class Bench:
                 }
         getattr(self._config, "workeroutput", {})["epgate"] = self.written
         # Two worlds of one subject may have run on two workers.
-        self._differences = world_dependent(map(Receipt.model_validate_json, self.written.values()))
+        found = world_dependent(map(Receipt.model_validate_json, self.written.values()))
+        self._differences = [f"{receipt.subject.name}, {result.gate}: {result.reason}" for receipt, result in found]
         if self._differences and exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for difference in self._differences:
-            terminalreporter.write_line(one_line(f"epgate: FAILED: {difference}"), red=True)
+            terminalreporter.write_line(one_line(f"epgate: FAILED {difference}"), red=True)
         if self.written:
             folders = ", ".join(sorted({os.path.dirname(path) for path in self.written}))
             terminalreporter.write_line(one_line(f"epgate: {count(len(self.written), 'receipt')} in {folders}"))

@@ -101,6 +101,7 @@ def judge(
         )
         best = replace(best, gaps=tuple(gaps))
     failures, elsewhere = _failures(requirement, current, catalogue)
+    failures += _failures_across_worlds(requirement, usable)
     failed = {(f.receipt.setting.world, f.result.gate, routing_of(f.result)) for f in failures}
     notes = list(best.notes)
     if elsewhere:
@@ -168,7 +169,6 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
         group = [item for item in group if not requirement.mismatch(item.receipt)]
         passes = _passes(group)
-    objections += world_dependent((item.receipt for item in group), {_key(*item) for item in required})
     used = [library.name for item in group for library in item.receipt.subject.code.libraries]
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
     for name in sorted({name for item in group for name in item.unchecked}):
@@ -289,6 +289,16 @@ def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: 
             else:
                 elsewhere += 1
     return found, elsewhere
+
+
+def _failures_across_worlds(requirement: Requirement, usable: Iterable[Evidence]) -> list[Failure]:
+    worlds = requirement.rule.world
+    required = {id(item.receipt): item for item in usable if worlds is None or item.receipt.setting.world in worlds}
+    return [
+        Failure(required[id(receipt)].source, receipt, result)
+        for receipt, result in world_dependent(item.receipt for item in required.values())
+        if requirement.selects(result.gate, routing_of(result), result.direction)
+    ]
 
 
 def _reasons(

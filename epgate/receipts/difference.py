@@ -1,11 +1,10 @@
 """What differs between receipts: from one version to the next, and from one world to another."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from epgate.receipts.coverage import Cell, Where, merge, versions
-from epgate.receipts.requirement import routing_of
-from epgate.receipts.schema import Receipt
+from epgate.receipts.schema import Receipt, Result
 
 
 @dataclass(frozen=True)
@@ -52,29 +51,22 @@ def compare(old: Sequence[Receipt], new: Sequence[Receipt]) -> Difference:
     return found
 
 
-def world_dependent(receipts: Iterable[Receipt], only: Collection[tuple[int, str, str]] | None = None) -> list[str]:
-    """Where one version's bytes differ between worlds. A run compares its own worlds; this compares across runs.
-
-    `only`: the worlds, gates and routings to look at.
-    """
+def world_dependent(receipts: Iterable[Receipt]) -> Iterator[tuple[Receipt, Result]]:
+    """The failures that only several runs together show: bytes that differ between worlds. A run compares its own."""
     seen: dict[object, set[tuple[int, str]]] = {}
-    found = set()
-    for receipt in receipts:
+    for receipt in sorted(receipts, key=lambda receipt: receipt.setting.world):
         setting, code, software = receipt.setting, receipt.subject.code, receipt.environment
-        version = (code.files[0].sha256, code.entry, repr(sorted(receipt.subject.options.items())), receipt.suite)
-        alike = (version, receipt.seed, setting.device, setting.gpu, software.torch, software.platform)
+        options = repr(sorted(receipt.subject.options.items()))
+        version = (code.files[0].sha256, code.entry, code.libraries, options, receipt.suite)
+        alike = (version, receipt.seed, setting.device, setting.gpu, setting.backend, software.torch, software.platform)
         for result in receipt.results:
-            if not result.invariants or (only and (setting.world, result.gate, routing_of(result)) not in only):
-                continue
             for case, digest in result.invariants.items():
-                others = seen.setdefault((alike, result.gate, case), set())
-                found |= {
-                    (result.gate, *sorted((world, setting.world)))
-                    for world, other in others
-                    if world != setting.world and other != digest
-                }
-                others.add((setting.world, digest))
-    return [f"in {gate}, the same tokens give other bytes at worlds {a} and {b}" for gate, a, b in sorted(found)]
+                earlier = seen.setdefault((alike, result.gate, case), set())
+                worlds = [world for world, other in earlier if world != setting.world and other != digest]
+                earlier.add((setting.world, digest))
+                if worlds:
+                    reason = f"the same tokens give other bytes at worlds {min(worlds)} and {setting.world}"
+                    yield receipt, result.model_copy(update={"verdict": "failed", "reason": reason})
 
 
 def _names(old: Sequence[Receipt], new: Sequence[Receipt]) -> dict[str, str]:

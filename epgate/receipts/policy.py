@@ -95,7 +95,8 @@ def parse_policy(text: str) -> Policy:
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadPolicy(f"it is not valid TOML: {error}") from None
+        pasted = "; it holds a no-break space or a curly quote" if re.search("[\xa0\u2018-\u201d]", text) else ""
+        raise BadPolicy(f"it is not valid TOML: {error}{pasted}") from None
     if not data:
         raise BadPolicy("it is empty, and an empty policy admits nothing; it needs `trust` and a [[require]] table")
     try:

@@ -52,6 +52,7 @@ class Code(Record):
     lookups: tuple[Place, ...] = Field(
         (), description="Where an import looked, without a suffix. A new module there would change what runs."
     )
+    absent: tuple[str, ...] = Field((), description="Modules that it tried to import, and that were not there.")
 
 
 class Subject(Record):

@@ -175,7 +175,7 @@ def test_bytes_that_depend_on_the_world_deny_though_each_world_was_measured_alon
     measure(16, "2")
     assert project.verify("world = [2, 4, 8]").code == 0
     said = project.verify("world = [8, 16]")
-    assert (said.code, "other bytes at worlds 8 and 16" in said.text) == (3, True)
+    assert (said.code, "other bytes at worlds 8 and 16" in said.text) == (1, True)
 
 
 @pytest.mark.parametrize(

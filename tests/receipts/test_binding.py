@@ -113,7 +113,8 @@ def test_a_file_in_a_package_binds_alike_by_path_and_by_module(write, trace, tex
 def test_an_import_that_found_nothing_is_remembered(write, trace):
     write({"s.py": subject("return 0", "try:\n    import fast_path\nexcept ImportError:\n    pass")})
     _, seen, spec = trace("s.py:S")
-    assert [place.path for place in bind(spec, seen).lookups] == ["fast_path"]
+    code = bind(spec, seen)
+    assert ([place.path for place in code.lookups], code.absent) == (["fast_path"], ("fast_path",))
 
 
 @pytest.mark.skipif(shutil.which("cc") is None or sys.platform != "linux", reason="needs a C compiler on Linux")

@@ -89,6 +89,15 @@ def test_the_guard_checks_torch_and_the_libraries_that_verify_could_not(project,
         guard()
 
 
+def test_a_fallback_that_was_measured_does_not_admit_the_fast_path(project, guard, tmp_path, monkeypatch):
+    project.measure(environment=HERE, seen=[["lookup", "", "fast_path"], ["lookup", "", "iniconfig"]])
+    guard()
+    (tmp_path / "fast_path.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(epgate.NotAdmitted, match="measured without fast_path"):
+        guard()
+
+
 def test_a_class_is_judged_by_the_code_that_this_process_imported(project, guard, imported, tmp_path):
     project.measure(environment=HERE)
     imported("helper", project.folder / "helper.py")

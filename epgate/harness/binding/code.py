@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epgate.harness.binding import libraries
-from epgate.harness.binding.places import PACKAGE, module_files, sha256_if_there, sha256_of
+from epgate.harness.binding.places import PACKAGE, find_module, module_files, sha256_if_there, sha256_of
 from epgate.harness.binding.spec import SubjectSpec
 from epgate.receipts.schema import Code, Git, Place, SourceFile
 
@@ -49,11 +49,14 @@ def bind(spec: SubjectSpec, seen: Iterable[Any]) -> Code:
         place = layout.place(str(stem))
         if place.origin == "subject" and all(str(file) in bound for file in module_files(stem)[:1]):
             lookups.add(place)
+    asked = {event[2] for event in events if event[:2] == ("lookup", "")} - sys.stdlib_module_names
+    asked -= {event[3] for event in events if event[0] == "module"}
     return Code(
         files=(first, *sorted(set(files.values()) - {first}, key=lambda file: (file.origin, file.path))),
         libraries=tuple(libraries.owners([event[1] for event in events if event[0] == "library"])),
         entry=spec.entry,
         lookups=tuple(sorted(lookups, key=lambda place: place.path)),
+        absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
     )
 
 

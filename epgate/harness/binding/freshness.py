@@ -67,6 +67,9 @@ class Checkout:
             for path in module_files(Path(os.path.normpath(self._own.parent / place.path)))[:1]:
                 if path not in paths:
                     return f"{os.path.relpath(path, self._own.parent)} is new, and would be imported", ()
+        for name in code.absent if self._running else ():
+            if find_module(name, sys.path):
+                return f"it was measured without {name}, which it would import here", ()
         unchecked = []
         for library in code.libraries:
             here = self._library(library.name, library.version)
