@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,6 +65,8 @@ def decode(data: bytes) -> str:
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n" + codecs.BOM_UTF8.decode(), "\n")
     if not text or text.isspace():
         raise UsageError("the file is empty")
+    if re.match(r"\s*```", text):
+        raise UsageError("the file starts with a Markdown code fence; remove its ``` lines")
     return text
 
 
@@ -91,6 +94,8 @@ def parse_json(text: str, line: int | None = None) -> Any:
             cause = "a comma before a closing bracket"
         elif text.startswith(("//", "/*", "#"), error.pos):
             cause = "JSON has no comments"
+        elif not (character := text[error.pos : error.pos + 1]).isascii():
+            cause = f"a {unicodedata.name(character, 'stray character').lower()}; retype it in plain ASCII"
         raise UsageError(f"{place}: not valid JSON near {near!r}: {cause}") from None
     except (ValueError, RecursionError) as error:
         cause = "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)

@@ -98,7 +98,7 @@ def _collect(found: Collector, data: bytes, path: Path) -> None:
     if data.startswith((b"\x80", b"PK\x03\x04", b"\x93NUMPY")):
         raise UsageError(f"a binary file must end in one of {', '.join(SUFFIXES)}; a bare pickle is never loaded")
     text = decode(data)
-    if not re.match(r"\s*[\[{]", text):
+    if not re.match(r"\s*([\[{#]|/[/*])", text):  # the parser names a comment
         raise UsageError(
             f"line 1: the file starts with {text[:20]!r}; routing is JSON, JSON Lines or one of {', '.join(SUFFIXES)}"
         )
