@@ -20,12 +20,8 @@ def fit(tokens: Tokens, answers: Answers, homes: Tensor, declared: str) -> Arith
         some = Answers(tuple(output[::step] for output in asked.outputs), asked.ranks, ())
         return int(some.differ_from(widened(program(slots), asked.outputs[0].shape[1])).sum())
 
-    # Where all experts are on one rank, a program that goes by rank is only a second name for another.
-    candidates = [
-        program
-        for program in KNOWN
-        if homes.any() or (isinstance(program, Chain) and program.order != "ascending rank")
-    ]
+    # Where all experts are on one rank, rank order is only a second name for slot order.
+    candidates = [it for it in KNOWN if homes.any() or not (isinstance(it, Chain) and it.order == "ascending rank")]
     fits = [program for program in candidates if not misses(program, _SAMPLE) and not misses(program)]
     nearest = None
     if not fits:

@@ -1,0 +1,65 @@
+"""The probing tokens tell the known programs apart, with as few slots as can."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from epgate.gates.check import raw
+from epgate.gates.identify.tokens import PERIOD, probing_tokens
+from epgate.harness.identify.answers import Answers
+from epgate.harness.identify.fit import fit
+from epgate.harness.identify.smallest import candidates
+from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
+from epgate.subjects.protocols import Geometry
+
+EXPERTS = 64
+
+
+@functools.cache
+def setting(world=8, top_k=8, inactive_slots=True):
+    tokens = probing_tokens(Geometry(PERIOD, EXPERTS, top_k, 32, 24), world, inactive_slots, seed=0)
+    return tokens, torch.arange(EXPERTS) // (EXPERTS // world)
+
+
+def output(program, tokens, homes):
+    return program(Slots(tokens.terms, tokens.weights, tokens.ids, homes[tokens.ids].masked_fill(tokens.ids < 0, -1)))
+
+
+def fitted(name, declared, **where):
+    tokens, homes = setting(**where)
+    return fit(tokens, Answers((output(PROGRAMS[name], tokens, homes),), (0,), ()), homes, declared)
+
+
+@pytest.mark.parametrize("inactive_slots", [True, False])
+def test_no_other_known_program_passes_for_a_declarable_one(inactive_slots):
+    tokens, homes = setting(inactive_slots=inactive_slots)
+    outputs = [raw(output(program, tokens, homes)) for program in KNOWN]
+    for program in PROGRAMS.values():
+        mine = outputs[KNOWN.index(program)]
+        assert sum(torch.equal(mine, other) for other in outputs) == 1, program
+    assert bool((tokens.ids >= 0).all()) != inactive_slots
+    assert all(len(set(ids) - {-1}) == sum(one >= 0 for one in ids) for ids in tokens.ids.tolist())
+
+
+def test_one_slot_cannot_tell_programs_apart_and_all_that_fit_are_named():
+    found = fitted("canonical_v1", "fp32_products", top_k=1)
+    assert {"canonical_v1", "fp32_products"} <= set(found.reductions)
+    assert found.as_declared
+
+
+def test_rank_order_counts_only_where_there_are_ranks():
+    assert fitted("rank_partials", "canonical_v1", world=16).reductions == ["rank_partials"]
+    assert fitted("canonical_v1", "any_order", world=1).programs == [str(PROGRAMS["canonical_v1"])]
+
+
+@pytest.mark.parametrize("names", list(itertools.combinations(PROGRAMS, 2)))
+def test_the_first_candidate_has_the_fewest_slots_and_differs_alone(names):
+    """Short of underflow, one slot is the same in all five. Two BF16 products add alike in either accumulator."""
+    tokens, homes = setting()
+    first, second = (raw(output(PROGRAMS[name], tokens, homes)) for name in names)
+    token, column = candidates(tokens, first != second)[0]
+    assert int(tokens.active[token].sum()) == (3 if names == ("rounded_products", "bf16_by_expert") else 2)
+    first, second = (raw(output(PROGRAMS[name], tokens.isolated(token, column, PERIOD), homes)) for name in names)
+    assert (first != second).nonzero().tolist() == [[0, column]]
