@@ -22,6 +22,10 @@ MOST = {"experts": 1030, "layer": 130}  # tokens on a rank
 # Rows of an expert: round the sizes at which GEMMs change kernel or tile.
 ROWS = (1, 1, 1, 2, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513, 1025)
 FILLERS = (float("nan"), float("inf"), 2.0**40, 0.0)
+ADVICE = (
+    "A library GEMM does this, since it picks its kernel by the number of rows. "
+    'If bytes may depend on the batch, declare limits = {"batch_invariant": False}'
+)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -62,7 +66,7 @@ class _Pool:
             self.output(bench, call).cpu()[places],
             self.reference[tokens],
             lambda at: f"token {places[at[0]]}, column {at[1]}",
-            explain=lambda _: 'If bytes may depend on the batch, declare limits = {"batch_invariant": False}',
+            explain=lambda _: ADVICE,
         )
         bench.trial.tick()
 

@@ -69,8 +69,10 @@ def _poison_tokens(bench: Bench, wants: Collection[str]) -> None:
     call.solve()
     # An overflow that is turned back into a number would go unseen by the trainer.
     routed = (problem.x[:, 0].isnan() & (problem.ids >= 0).any(dim=1))[call.span]
-    hidden = int((~call.out.detach().cpu()[routed].isnan()).sum())
-    bench.check.that("experts", not hidden, f"tokens of NaNs came out with {hidden} numbers, expected NaN throughout")
+    for stage, what, got in (("experts", "output", call.out), ("backward", "gradient", call.gradient("x"))):
+        if got is not None:
+            hidden = int((~got.detach().cpu()[routed].isnan()).sum())
+            bench.check.that(stage, not hidden, f"the {what} of NaN tokens holds {hidden} numbers, expected only NaN")
 
 
 def _poison_experts(bench: Bench, wants: Collection[str]) -> None:

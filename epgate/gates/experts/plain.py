@@ -14,12 +14,13 @@ from epgate.oracles.experts import OUT
 def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
     """(got, FP64 reference) on the CPU, for random balanced input: this rank's output, then any gradients.
 
-    A missing gradient counts as zeros. No finding is recorded, but a malformed output raises `Abandoned`.
+    The case's parameter `gradients` can turn those off. A missing one counts as zeros. No finding is recorded, but a
+    malformed output raises `Abandoned`.
     """
     bench = Bench(trial)
     bench.check = Checker(trial.device)  # its findings are dropped
     problem = ordinary_problem(trial.geometry, bench.routes(Draw("balanced")), trial.seed)
-    call = Call(bench, problem, bench.gradients_if_any()).forward()
+    call = Call(bench, problem, bench.gradients_if_any() if trial.params.get("gradients", True) else ()).forward()
     pairs = [(call.out.detach().to("cpu", copy=True), call.owed.exact(OUT))]
     if call.wants:
         call.backward()

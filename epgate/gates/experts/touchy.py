@@ -13,6 +13,11 @@ from epgate.subjects.protocols import Geometry
 LARGE = 2.0**9
 
 
+def _short(values: torch.Tensor) -> None:
+    """Clear the last two bits in place, so that BF16 holds three times each value."""
+    values.view(torch.int16).bitwise_and_(-4)
+
+
 def touchy_problem(geometry: Geometry, tokens: int, seed: int) -> Problem:
     """Even tokens all go to the same K experts. It is the same at every world, and is not yet dealt to ranks."""
     rng, experts, slots = np.random.default_rng([seed, 16]), geometry.experts, geometry.top_k
@@ -31,9 +36,12 @@ def touchy_problem(geometry: Geometry, tokens: int, seed: int) -> Problem:
         x[2::3, 0] *= LARGE
         x[2::3, -2] = -x[2::3, 0]
     if live > 3:
-        gate_up[:, live - 2], gate_up[:, -2] = gate_up[:, 0], gate_up[:, live]
-        down[:, ::2, 0] *= LARGE
+        # A twin channel with three times the up value: the two cancel, and their rounding errors do not.
+        _short(gate_up[:, live])
+        _short(down[:, ::2, 0].mul_(LARGE))
+        gate_up[:, live - 2], gate_up[:, -2] = gate_up[:, 0], 3 * gate_up[:, live]
         down[:, ::2, -2] = -down[:, ::2, 0]
+        down[:, ::2, 0] *= 3
     if slots > 2:
         gate_up[-1], down[-1] = gate_up[0], down[0]
         large = (LARGE * weights[:, :1]).expand_as(weights)

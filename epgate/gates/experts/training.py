@@ -19,7 +19,7 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.experts import toy_model as toy
-from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, set_main_grad
+from epgate.gates.experts.bench import DIFFERENTIABLE, EXPERT_WEIGHTS, Bench, set_main_grad
 from epgate.gates.experts.owed import compare
 from epgate.gates.experts.sizes import square
 from epgate.gates.trial import Abandoned, Trial
@@ -71,6 +71,7 @@ class _Pass:
 
     tokens: Tensor
     counted: Tensor  # [n,K], the slots that this rank answers for
+    x: Tensor
     weights: Tensor
     out: Tensor
 
@@ -107,18 +108,20 @@ class _Shard:
             # Without inactive slots, a foreign one goes to another local expert with weight zero.
             spare = -1 if trial.declared.limits.inactive_slots else (ids.flip(1) + 1) % self.local
             ids = torch.where(counted, ids, spare)
-        leaf = (weights[tokens] * counted).to(trial.device).requires_grad_()
-        out = self.bench.forward(x[tokens].to(trial.device), ids.to(trial.device), leaf, *self.leaves)
-        return _Pass(tokens, counted, leaf, out)
+        x, weights = (part.to(trial.device).requires_grad_() for part in (x[tokens], weights[tokens] * counted))
+        return _Pass(tokens, counted, x, weights, self.bench.forward(x, ids.to(trial.device), weights, *self.leaves))
 
-    def backward(self, one: _Pass, grad: Tensor) -> Tensor:
-        """Accumulates into `main_grad`, and returns the gradient of the routing weights."""
+    def backward(self, one: _Pass, grad: Tensor, d_x: Tensor, d_weights: Tensor) -> None:
+        """Accumulates into `main_grad`, and fills in this rank's part of the other two gradients."""
         self.bench.backward(one.out, grad[one.tokens].to(self.trial.device))
         for leaf, main_grad in zip(self.leaves, self.main_grads, strict=True):
             if leaf.grad is not None:
                 main_grad += leaf.grad
                 leaf.grad = None
-        return torch.zeros(one.counted.shape) if one.weights.grad is None else one.weights.grad.cpu() * one.counted
+        if one.x.grad is not None:
+            d_x[one.tokens] = one.x.grad.cpu().float()
+        if one.weights.grad is not None:
+            d_weights[one.tokens] = one.weights.grad.cpu() * one.counted
 
     def step(self, rate: float) -> None:
         for master, leaf, main_grad in zip(self.masters, self.leaves, self.main_grads, strict=True):
@@ -145,21 +148,22 @@ def run(trial: Trial) -> None:
             raise Abandoned
         microbatches = torch.arange(samples).chunk(1 if step % ACCUMULATE_EVERY else 2)
         passes = [shard.forward(x, ids, scores, tokens) for tokens in microbatches]
-        out, d_scores = torch.zeros(x.shape), torch.zeros(scores.shape)
+        out, d_x, d_scores = torch.zeros(x.shape), torch.zeros(x.shape), torch.zeros(scores.shape)
         for one in passes:
             out[one.tokens] = one.out.detach().float().cpu()
         by_rank = star.gather(out)
         out = by_rank[0].sum(dim=0) if first else out
         (grad,) = star.broadcast(toy.loss_gradient(out, target).bfloat16())
         for one in passes:
-            d_scores[one.tokens] = shard.backward(one, grad)
-        by_rank = star.gather(d_scores, *shard.main_grads)
+            shard.backward(one, grad, d_x, d_scores)
+        by_rank = star.gather(d_x, d_scores, *shard.main_grads)
         shard.step(rate)
         if first:
-            d_scores, d_gate_up, d_down = by_rank[0].sum(dim=0), *(stack.flatten(0, 1)[order] for stack in by_rank[1:])
+            d_x, d_scores = (parts.sum(dim=0) for parts in by_rank[:2])
+            d_gate_up, d_down = (shards.flatten(0, 1)[order] for shards in by_rank[2:])
             oracle = SwiGLU(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
             losses.append(_judge_loss(trial, oracle, out, target))
-            _judge_gradients(trial, oracle, d_scores, d_gate_up, d_down)
+            _judge_gradients(trial, oracle, d_x, d_scores, d_gate_up, d_down)
             toy.update(model, x, d_scores, d_gate_up, d_down, rate)
             drift = max(drift, abs(losses[-1] - toy.oracle_step(free, x, target, rate)))
         trial.tick()
@@ -181,11 +185,11 @@ def _judge_loss(trial: Trial, oracle: SwiGLU, out: Tensor, target: Tensor) -> fl
     return float(loss)
 
 
-def _judge_gradients(trial: Trial, oracle: SwiGLU, d_scores: Tensor, *main_grads: Tensor) -> None:
-    for name, got in zip(("weights", *EXPERT_WEIGHTS), (d_scores, *main_grads), strict=True):
-        if name == "weights":
-            what, where = "the gradient of the routing weights", axes("sample", "slot")
-        else:
+def _judge_gradients(trial: Trial, oracle: SwiGLU, *gradients: Tensor) -> None:
+    for name, got in zip(DIFFERENTIABLE, gradients, strict=True):
+        if name in EXPERT_WEIGHTS:
             what, where = f"{name}.main_grad", axes("expert", "row", "column")
+        else:
+            what, where = f"the gradient of {name}", axes("sample", "column")
         what = f"in step {trial.check.step + 1}, {what}"
         compare(trial.check, "backward", what, got, oracle.exact(name), partial(oracle.slack, name), where)
