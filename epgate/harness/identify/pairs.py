@@ -41,15 +41,16 @@ def compare(pair: Pair, first: Examinee, second: Examinee, tokens: Tokens) -> Di
 
 def _experts_difference(first: Examinee, second: Examinee) -> str | None:
     for name, ours in first.dense.items():
-        differs = disagreement(ours, second.dense[name])
-        for token, column in differs.nonzero()[:1].tolist():
-            values = " and ".join(
-                show(value) for _, value in unlike_values(ours, second.dense[name], token, column) or ()
-            )
-            return (
-                f"with one slot a token and {name}, {int(differs.sum()):,} of {differs.numel():,} outputs differ; "
-                f"the first is {values}"
-            )
+        theirs = second.dense[name]
+        differs = disagreement(ours, theirs)
+        if not differs.any():
+            continue
+        token, column = differs.nonzero()[0].tolist()
+        values = " and ".join(show(value) for _, value in unlike_values(ours, theirs, token, column) or ())
+        share = f"{int(differs.sum()):,} of {differs.numel():,}"
+        unsteady = [side.entry.subject for side in (first, second) if side.dense[name].varies_with]
+        own = f"; the bits of {' and of '.join(unsteady)} also vary with the batch or the rank" if unsteady else ""
+        return f"with one slot a token and {name}, {share} outputs differ, the first as {values}{own}"
     return None
 
 

@@ -73,7 +73,7 @@ def _show_pair(pair: Pair, console: Console) -> None:
     else:
         say(console, f"\n{names} DIFFER", COLOURS["failed"])
     for difference in pair.differences:
-        say(console, f"  In {_STAGES[difference.stage]}: {difference.detail}.")
+        say(console, one_line(f"  In {_STAGES[difference.stage]}: {difference.detail}."))
     for line in _witness(pair.smallest, pair.subjects) if pair.smallest else ():
         say(console, one_line(f"  {line}"))
 
