@@ -103,8 +103,9 @@ def explain_sum(got: Tensor, wrong: Tensor, slots: Slots, earlier: Tensor | None
 def _which_program(got: Tensor, slots: Slots, token: int) -> str:
     at = slice(token, token + 1)
     one = Slots(slots.terms[at], slots.weights[at], slots.ids[at], slots.ranks[at])
-    fits = any(torch.equal(raw(program(one)), raw(got)) for program in KNOWN)
-    return f"; `identify` names the program, and `reduction` may declare one of {', '.join(PROGRAMS)}" if fits else ""
+    fit = next((program for program in KNOWN if torch.equal(raw(program(one)), raw(got))), None)
+    name = next((f' (reduction = "{name}")' for name, program in PROGRAMS.items() if program is fit), "")
+    return f", as from {fit}{name}" if fit else ""
 
 
 def _which_weights(got: Tensor, slots: Slots, token: int, loose: Tensor) -> str:

@@ -102,7 +102,8 @@ def _save(measured: Measurement) -> str:
     from epgate.harness.shrink import save_failure
 
     path, header, tokens = save_failure(measured)
-    size = "" if tokens is None else f", with {count(tokens, 'token')} on {count(header.world, 'rank')}"
-    heading = one_line(f"Saved a failing case of {measured.job.subject.spec.name}{size}:")
+    size = f"at most {count(header.case.geometry.max_tokens, 'token')}" if tokens is None else count(tokens, "token")
+    size += f" on {'each of ' if tokens is None and header.world > 1 else ''}{count(header.world, 'rank')}"
+    heading = one_line(f"Saved a failing case of {measured.job.subject.spec.name}, with {size}:")
     replay = one_line(command_line(["replay", str(path)]))
-    return "\n".join(["", heading, *([quoted(header.reason, "  ")] if size else []), f"  Replay: {replay}"])
+    return "\n".join(["", heading, quoted(header.reason, "  "), f"  Replay: {replay}"])

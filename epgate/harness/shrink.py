@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from epgate.gates.case import Scene
+from epgate.gates.case import Scene, Setting
 from epgate.gates.saved import Tensors, write_out
 from epgate.harness.crew import Crew
 from epgate.harness.measurement import Failure, Measurement
@@ -49,8 +49,40 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
             if len(set(measured.crew.cluster.nodes)) == 1 and not failure.outcome.hung:
                 shrinker.shrink()
             header, tensors = shrinker.header, shrinker.tensors
+    if not tensors and not failure.outcome.hung and not failure.step.routing_sha256:
+        header = _smaller_run(measured, failure, declared, header)
+    measured.crew.cluster.stop_ranks()
     path = write_case(Path(request.out, "cases"), header, tensors)
     return path, header, len(tensors["ranks"]) if tensors else None
+
+
+def _alike(outcome: Outcome, first: Outcome) -> bool:
+    return outcome.verdict == "failed" and (outcome.stage, outcome.broke_down) == (first.stage, first.broke_down)
+
+
+def _smaller_run(measured: Measurement, failure: Failure, declared: Declaration, header: Header) -> Header:
+    """For a case that its gate makes from a seed: the same case at the least --world and --tokens that still fail."""
+    job, request, step = measured.job, measured.request, failure.step
+    cluster, end = measured.crew.cluster, time.monotonic() + request.shrink
+    counts = [2**power for power in range((request.tokens - 1).bit_length())]
+    for world in (world for world in range(1, job.world + 1) if job.geometry.experts % world == 0):
+        crew = Crew(cluster, job.subject, world, job.on_ranks, request.device, [step.module])
+        tried = [failure.case] if world == job.world else []
+        for tokens in (*counts, request.tokens):
+            geometry = replace(job.geometry, max_tokens=tokens)
+            setting = Setting(geometry, world, request.device, declared, step.mode.routing)
+            listed = importlib.import_module(step.module).cases(setting)
+            case = next((case for case in listed if case.label == failure.case.label), None)
+            ranks = world if job.on_ranks else None
+            if case is None or case in tried or declared.limits.excludes(case.geometry, ranks, request.device):
+                continue
+            if time.monotonic() >= end:
+                return header
+            tried.append(case)
+            outcome = crew.run(step.module, case, header.seed, min(request.timeout, request.shrink))
+            if _alike(outcome, failure.outcome):
+                return header.model_copy(update={"world": world, "case": case, "reason": outcome.reason})
+    return header
 
 
 class _Shrinker:
@@ -69,7 +101,6 @@ class _Shrinker:
         self._fewer_tokens(finest=True)
         if self.limits.inactive_slots:
             self._fewer_slots()
-        self.measured.crew.cluster.stop_ranks()
 
     def _fewer_tokens(self, finest: bool) -> None:
         chunk = -(-len(self.tensors["ranks"]) // 2)
@@ -110,10 +141,7 @@ class _Shrinker:
             return False
         header = self.header.model_copy(update={"world": world or self.header.world})
         outcome = self._run(header, tensors)
-        if outcome.verdict != "failed" or (outcome.stage, outcome.broke_down) != (
-            self.original.stage,
-            self.original.broke_down,
-        ):
+        if not _alike(outcome, self.original):
             return False
         self.header, self.tensors = header.model_copy(update={"reason": outcome.reason}), tensors
         return True

@@ -1,0 +1,60 @@
+"""Each routing does what its name says, and the data can tell everything apart."""
+
+import numpy as np
+import pytest
+
+from epgate.gates import fields
+from epgate.gates.case import Draw
+from epgate.gates.catalogue import ROUTINGS
+from epgate.gates.check import raw
+from epgate.gates.routing import route
+from epgate.subjects.protocols import Geometry
+
+GEOMETRY = Geometry(hidden=16, experts=64, top_k=8, intermediate=8, max_tokens=24)
+
+
+@pytest.mark.parametrize("world", [1, 2, 8, 16, 64])
+def test_every_routing_is_well_formed_and_repeatable(world):
+    for name in ROUTINGS:
+        for number in range(3):
+            routes, again = (route(Draw(name, number), GEOMETRY, world, 7) for _ in range(2))
+            assert np.array_equal(routes.ids, again.ids)
+            assert routes.ids.shape == (routes.counts.sum(), 8) and routes.counts.max() <= 24
+            assert ((routes.ids >= -1) & (routes.ids < 64)).all()
+            assert all(len(set(ids[ids >= 0])) == (ids >= 0).sum() for ids in routes.ids)
+            assert (route(Draw(name, number), GEOMETRY, world, 7, inactive_slots=False).ids >= 0).all()
+
+
+@pytest.mark.parametrize("world", [8, 16])
+def test_the_names_hold(world):
+    routes = {name: route(Draw(name), GEOMETRY, world, 3) for name in ROUTINGS}
+    load = {name: np.bincount(one.ids[one.ids >= 0], minlength=64) for name, one in routes.items()}
+    by_rank = {name: counts.reshape(world, -1).sum(axis=1) for name, counts in load.items()}
+    assert load["balanced"].min() > 0 and by_rank["balanced"].max() < 1.3 * by_rank["balanced"].mean()
+    assert by_rank["skewed"].max() > 3 * by_rank["skewed"].mean()
+    assert sorted(load["hot-expert"]) == [0] * 56 + [24 * world] * 8
+    assert (load["empty-experts"] == 0).sum() > 32
+    assert by_rank["starved-rank"].min() == 0 and routes["starved-rank"].counts.min() > 0
+    assert routes["idle-rank"].counts.min() == 0 and by_rank["idle-rank"].min() > 0
+    assert not routes["all-empty"].counts.any()
+    assert len(set(routes["uneven"].counts)) == world
+    assert {0, 8} < set((routes["dropped-slots"].ids < 0).sum(axis=1))
+
+
+def test_a_trace_is_replayed_in_order_and_a_load_table_is_followed():
+    trace = [[(token + slot) % 64 for slot in range(8)] for token in range(19)]
+    replayed = route(Draw("trace", ids=trace), GEOMETRY, 8, 0)
+    assert replayed.ids.tolist() == trace and replayed.counts.tolist() == [3, 3, 3, 2, 2, 2, 2, 2]
+    counts = np.bincount(route(Draw("table", load=[20.0] + [1.0] * 31 + [0.0] * 32), GEOMETRY, 8, 0).ids.flatten())
+    assert len(counts) <= 32 and counts[0] > 2 * counts[1:].max()
+
+
+def test_no_two_tokens_are_alike_even_in_narrow_rows():
+    tokens = np.arange(70_000)
+    assert len(raw(fields.stamped(fields.noise(1, 7))(tokens, 0 * tokens)).unique(dim=0)) == len(tokens)
+
+
+def test_the_payload_holds_every_bit_pattern():
+    tokens = np.arange(128)
+    rows = fields.stamped(fields.patterns(512 + fields.STAMP))(tokens, 0 * tokens)
+    assert len(raw(rows)[:, fields.STAMP :].unique()) == 2**16

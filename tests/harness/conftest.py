@@ -1,0 +1,50 @@
+import base64
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epgate.receipts.schema import Receipt
+
+ROOT = Path(__file__).parents[2]
+
+
+class Project:
+    """A user's folder, in which the real command runs."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.command = [sys.executable, str(ROOT / "run_gates.py")]
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("EPGATE")}
+
+    def start(self, *words, launcher=()):
+        command = [sys.executable, *launcher, self.command[1], *map(str, words)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
+
+    def finish(self, process):
+        try:
+            text, _ = process.communicate(timeout=600)
+        finally:
+            process.terminate()
+        return process.returncode, text
+
+    def __call__(self, *words, launcher=()):
+        return self.finish(self.start(*words, launcher=launcher))
+
+    def receipts(self):
+        payloads = [json.loads(path.read_bytes())["payload"] for path in self.folder.glob(".epgate/receipts/**/*.json")]
+        return [Receipt.model_validate(json.loads(base64.b64decode(payload))["predicate"]) for payload in payloads]
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def root():
+    return ROOT

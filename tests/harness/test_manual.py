@@ -1,0 +1,71 @@
+"""The manual's examples run, and its links and tables match the product."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from epgate.gates.case import Setting
+from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
+from epgate.gates.trial import Trial
+from epgate.harness.project import project_defaults
+from epgate.harness.request import Request
+from epgate.subjects.declaration import Declaration, Limits
+from epgate.subjects.kernels.subject import CanonicalCombine
+from epgate.subjects.protocols import Geometry
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_ten_minute_walk(project):
+    shutil.copy(ROOT / "examples/own_transport.py", project.folder / "mine.py")
+    (project.folder / "policy.toml").write_text(blocks("own-subject.md", "toml")[0])
+    steps = "".join(blocks("own-subject.md", "console")).split("$ ")[1:]
+    assert len(steps) >= 6
+    environment = {**project.environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for step in steps:
+        command, *shown = step.splitlines()
+        command += " --shrink 120" if "epgate run" in command else ""  # the same result on a busy machine
+        done = subprocess.run(command, shell=True, cwd=project.folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == any(line.startswith("FAILED") for line in shown), done.stdout + done.stderr
+        for line in shown:
+            assert line in done.stdout, command
+
+
+def test_the_example_gate():
+    gate, geometry, declared = {}, Geometry(16, 8, 3, 8, 5), Declaration(kind="combine", reduction="canonical_v1")
+    exec(blocks("architecture.md", "python")[0], gate)
+    (case,) = gate["cases"](Setting(geometry, 1, "cpu", declared, "balanced"))
+    trial = Trial(case, 0, 0, 1, torch.device("cpu"), None, declared, CanonicalCombine, {}, lambda: None)
+    gate["run"](trial)
+    assert trial.check.elements and not trial.check.findings
+
+
+def test_the_example_defaults(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(blocks("running.md", "toml")[0])
+    assert Request(**project_defaults(tmp_path)).worlds == [8]
+
+
+def test_every_gate_routing_limit_and_feature_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    names = {*(gate.name for gate in GATES), *ROUTINGS, *Limits.model_fields, *FEATURES}
+    assert not [name for name in names if not re.search(f'[`"]{name}[`":]', manual)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

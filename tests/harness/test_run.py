@@ -1,0 +1,132 @@
+"""The commands from end to end, on real ranks."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from epgate.gates.catalogue import ROUTINGS
+from epgate.harness.errors import UsageError
+from epgate.harness.saved_case import read_case
+
+FIRST_FORMAT = Path(__file__).with_name("case-format-1.safetensors")
+FAULTS = "epgate.subjects.faults"
+
+
+def test_the_example_transport_passes_every_gate_at_an_odd_world(project, root):
+    code, text = project("run", "--subject", f"{root}/examples/own_transport.py:MyTransport", "--world", 3)
+    assert code == 0, text
+    (receipt,) = project.receipts()
+    assert {result.outcome for result in receipt.results} == {"passed"}
+    assert [result.routing for result in receipt.results if result.gate == "delivery"] == list(ROUTINGS)
+    assert sum(result.cases for result in receipt.results) >= 200
+    assert (receipt.setting.world, receipt.setting.backend) == (3, "gloo")
+    assert "git-ignored key" in text and "\x1b" not in text
+
+
+def test_a_planted_bug_is_named_shrunk_replayed_and_mended(project, root):
+    sound, mine = (root / "examples/own_transport.py").read_text(), project.folder / "mine.py"
+    mine.write_text(sound.replace("total = total + term", "total = (total + term).bfloat16().float()"))
+    words = ["--world", "4", "--gate", "delivery", "--routing", "skewed", "--shrink", "120"]
+    code, text = project("run", "--subject", "mine.py:MyTransport", *words)
+    assert code == 1, text
+    assert re.search(r"combine, rank \d: .* token \d+, column \d+, experts .*actual 0x\w{4} .*expected 0x\w{4}", text)
+    assert "Rounding only" in text and "with 1 token on 1 rank" in text
+    rerun, replay = (shlex.split(re.search(f"{name}: (.*)", text)[1])[2:] for name in ("Rerun", "Replay"))
+    assert (read_case(project.folder / replay[1])[1]["expert_ids"] >= 0).sum() == 2
+    assert project(*replay)[0] == 1
+    mine.write_text(sound)
+    assert (project(*replay)[0], project(*rerun)[0]) == (0, 0)
+
+
+def test_a_case_made_from_a_seed_shrinks_too(project):
+    code, text = project(
+        "--subject", f"{FAULTS}.transport_state:ReducedTwice", "--world", 4, "--gate", "swiglu", "--shrink", 120
+    )
+    assert code == 1 and "at most 1 token on each of 2 ranks" in text
+    assert project(*shlex.split(re.search("Replay: (.*)", text)[1])[2:])[0] == 1
+
+
+def test_a_saved_case_of_the_first_format_replays(project):
+    code, text = project("replay", FIRST_FORMAT)
+    assert code == 1 and "canonical_v1 output at token 0" in text
+
+
+def test_a_file_that_is_no_saved_case_is_refused(tmp_path):
+    header, tensors = read_case(FIRST_FORMAT)
+    path, metadata = tmp_path / "case.safetensors", {"epgate": header.model_dump_json()}
+    for write, cause in (
+        (lambda: path.write_bytes(FIRST_FORMAT.read_bytes()[:-1]), "cannot be read"),
+        (lambda: save_file({"x": torch.ones(1)}, path), "no saved case"),
+        (lambda: save_file({**tensors, "ranks": tensors["ranks"] + 9}, path, metadata), "damaged"),
+    ):
+        write()
+        with pytest.raises(UsageError, match=cause):
+            read_case(path)
+
+
+def test_bytes_that_follow_the_world_are_caught_between_worlds(project, root):
+    by_rank = "returned.new_zeros(tokens, hidden).float().index_add(0, handle.routes[order] // top_k, products[order])"
+    source = (root / "examples/own_transport.py").read_text().replace('reduction = "fp32_products"', "")
+    order = "order = handle.routes.argsort(); homes = torch.repeat_interleave(torch.tensor(handle.send))"
+    order += "; order = order[homes[order].argsort(stable=True)]"
+    (project.folder / "mine.py").write_text(source.replace("return total.", f"{order}; return {by_rank}."))
+    code, text = project(
+        *["--subject", "mine.py:MyTransport", "--world", "2", "--world", "4", "--gate", "world-invariance"]
+    )
+    assert code == 1 and "differs from that at world 2" in text
+
+
+def test_what_is_past_a_limit_or_this_machine_is_not_measured(project):
+    (project.folder / "mine.py").write_text(
+        "from epgate.subjects.transports.all_to_all import AllToAll\n"
+        "class Mine(AllToAll):\n"
+        "    limits = {'backward': False, 'worlds': [1]}\n"
+    )
+    words = [
+        "--subject",
+        "mine.py:Mine",
+        "--subject",
+        "deepep-normal",
+        "--world",
+        "1",
+        "--world",
+        "2",
+        "--routing",
+        "all-empty",
+    ]
+    code, text = project(*words)
+    assert code == 3, text
+    verdicts = {
+        (receipt.subject.name, receipt.setting.world, result.gate): result.verdict
+        for receipt in project.receipts()
+        for result in receipt.results
+    }
+    assert verdicts["mine.py:Mine", 1, "delivery"] == "passed"
+    assert verdicts["mine.py:Mine", 1, "gradients"] == verdicts["mine.py:Mine", 2, "delivery"] == "not_measured"
+    assert {verdict for key, verdict in verdicts.items() if key[0] == "deepep-normal"} == {"not_measured"}
+
+
+def test_plan_gives_the_geometry_and_writes_nothing(project):
+    code, text = project(*["plan", "--subject", "all-to-all", "--model", "qwen3.5-397b", "--json"])
+    plan = json.loads(text)
+    assert plan["geometry"] == {"hidden": 4096, "experts": 512, "top_k": 10, "intermediate": 1024}
+    assert [job["world"] for job in plan["jobs"]] == [8, 16]
+    assert code == 0 and not list(project.folder.iterdir())
+
+
+def test_list_says_what_can_run_here(project):
+    code, text = project("list")
+    assert code == 0 and re.search(r"all-to-all\* +transport +runs here on cpu", text)
+    assert re.search(r"moonep .*cannot run here", text) and "starved-rank" in text and "deepseek-v3" in text
+
+
+def test_selftest_reports_beside_the_tolerance_tests(project):
+    code, text = project("selftest", "--only", "ReversedSlots", "--only", "OneSlotDropped")
+    assert code == 0, text
+    assert re.search(r"ReversedSlots +combine +missed +missed +arithmetic", text)
+    assert re.search(r"OneSlotDropped +combine +missed +caught +row-order", text)

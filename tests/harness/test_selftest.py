@@ -1,0 +1,30 @@
+"""selftest can itself fail."""
+
+import pytest
+
+from epgate.gates.catalogue import GATES
+from epgate.harness.cli import main
+from epgate.harness.commands import selftest
+from epgate.harness.seeded import Seeded, seeded_subjects
+from epgate.harness.selftest import Finding, idle_gates
+
+
+def test_every_fault_names_a_gate_and_says_what_it_does():
+    faults = [seeded for seeded in seeded_subjects() if seeded.gate]
+    assert len(faults) >= 40 and all(seeded.what for seeded in faults)
+    assert {seeded.gate for seeded in faults} == {gate.name for gate in GATES}
+
+
+def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
+    mislabelled = [Seeded("combines", "TreeSum", "", "rerun"), Seeded("combine_arithmetic", "Bf16Weights", "", None)]
+    monkeypatch.setattr(selftest, "seeded_subjects", lambda: mislabelled)
+    with pytest.raises(SystemExit) as leaving:
+        main(["selftest", "--seeds", "1"])
+    text = capsys.readouterr().out
+    assert leaving.value.code == 1 and "MISSED" in text and "FALSE ALARM" in text and "caught nothing" in text
+
+
+def test_a_catch_counts_only_for_the_gate_of_its_own_kind():
+    caught = Finding(Seeded("m", "Fault", "", "shapes"), "transport", failed={"shapes": ""})
+    idle = idle_gates([caught], "cpu")
+    assert "shapes (transport, combine)" not in idle and "shapes (redundant)" in idle

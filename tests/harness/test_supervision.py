@@ -1,0 +1,102 @@
+"""Ranks that hang, raise, die or exit 0, with and without torchrun."""
+
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+CASES = ["--gate", "delivery", "--routing", "idle-rank", "--routing", "uneven", "--shrink", 0]
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+WORDS = {
+    "Hangs": "rank 1 hung",
+    "Raises": "rank 1 raised in dispatch",
+    "Killed": "rank 1 was killed by SIGKILL",
+    "Segfaults": "rank 1 was killed by SIGSEGV",
+    "ExitsZero": "rank 1 exited early with code 0",
+    "LeavesPolitely": "rank 1 raised in dispatch",
+}
+
+
+@pytest.fixture(autouse=True)
+def _subjects(project):
+    shutil.copy(Path(__file__).with_name("unruly.py"), project.folder)
+
+
+def subjects(*names):
+    return [word for name in names for word in ("--subject", f"unruly.py:{name}")]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def survivors(project):
+    pids = [int(path.name) for path in (project.folder / "pids").iterdir()]
+    assert pids
+    return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+
+
+def wait_until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("it never came to that")
+
+
+def check_receipts(project, names):
+    receipts = {receipt.subject.code.entry: receipt for receipt in project.receipts()}
+    assert len(project.receipts()) == len(names) and set(receipts) == set(names)
+    for name, receipt in receipts.items():
+        broken, later = receipt.results
+        assert (broken.verdict, later.verdict, receipt.complete) == ("failed", "passed", True)
+        assert WORDS[name] in broken.reason
+        assert "in misbehave" in broken.reason or name == "Killed"  # SIGKILL leaves no time for a stack
+    assert not survivors(project)
+
+
+def test_each_breakdown_fails_its_case_and_the_rest_still_run(project):
+    code, text = project("run", *subjects(*WORDS), "--world", 2, "--timeout", 8, *CASES)
+    assert code == 1, text
+    check_receipts(project, WORDS)
+    assert "[bold]no[/bold]" in text and "\x1b" not in text and "\nPASSED" not in text
+
+
+def test_the_same_under_torchrun(project):
+    names = ["Hangs", "Killed", "ExitsZero"]
+    launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2"]
+    code, text = project("run", *subjects(*names), "--timeout", 8, *CASES, launcher=launcher)
+    assert code != 0, text
+    check_receipts(project, names)
+
+
+def test_two_agents_write_one_set_of_receipts(project):
+    launcher = [*TORCHRUN, "--master-port", free_port(), "--nnodes", "2", "--nproc-per-node", "1", "--node-rank"]
+    agents = [project.start("run", "--subject", "all-to-all", *CASES, launcher=[*launcher, node]) for node in "01"]
+    (first, text), (second, quiet) = map(project.finish, agents)
+    assert (first, second) == (0, 0), text + quiet
+    (receipt,) = project.receipts()
+    # Two agents on one machine are not two nodes, whatever they were told.
+    assert (receipt.setting.world, receipt.setting.topology, receipt.setting.nodes) == (2, "cpu-processes", 1)
+    assert "PASSED" in text and "PASSED" not in quiet
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
+    running = project.start("run", *subjects("Hangs"), "--world", 2, "--routing", "balanced", *CASES)
+    wait_until((project.folder / "hanging").exists)
+    running.send_signal(how)
+    code, text = project.finish(running)
+    if how == signal.SIGKILL:
+        wait_until(lambda: not survivors(project))
+        assert not project.receipts()
+        return
+    assert code == 3 and "interrupted" in text and not survivors(project)
+    (receipt,) = project.receipts()
+    assert receipt.results[0].verdict == "passed"
+    assert {receipt.outcome(result) for result in receipt.results} == {"not_measured"}
