@@ -33,4 +33,9 @@ BUILT_IN = {
 DEFAULT = [
     "canonical-combine",
     "all-to-all",
+    "grouped-mm",
+    "grouped-mm-wgrad",
+    "bridge",
+    "bridge-wgrad-beta",
+    "bridge-wgrad-add",
 ]
