@@ -76,16 +76,18 @@ def gaps(paths: list[Callable[[Received], object]], batches: list[Received], clo
     return found[:, WARMUP:]
 
 
-def require_no_wait(step: Callable[[], object]) -> None:
+def waits_for_gpu(step: Callable[[], object]) -> bool:
     """Behind a busy GPU, a step that never waits returns while the GPU is still busy."""
-    step()
+    # Loading a kernel waits, and autograd loads the one that adds to a `.grad` only on the second step.
+    for _ in range(WARMUP):
+        step()
     torch.cuda.synchronize()
     torch.cuda._sleep(200 * DISPATCH_CYCLES)
     busy = torch.cuda.current_stream().record_event()
     step()
-    if busy.query():
-        sys.exit("the host waited for the GPU")
+    waited = busy.query()
     torch.cuda.synchronize()
+    return waited
 
 
 def milliseconds(step: Callable[[], object]) -> float:
@@ -145,13 +147,13 @@ def main() -> int:
         "BF16": [whole, partial(unfused, plain, w_gate_up, False)],
         "scales, block 128": [with_scales, partial(unfused, padded, w_gate_up, True)],
     }
-    require_no_wait(lambda: whole(first).backward(first.x.detach()))
-    for paths in pairs.values():
-        for path in paths:
-            require_no_wait(partial(path, first))
-    print("No path waits for the GPU, the bridge's backward pass included.")
+    steps: dict[str, Callable[[], object]] = {"forward and backward": lambda: whole(first).backward(first.x.detach())}
+    for name, paths in pairs.items():
+        steps |= {f"{name}, bridge": partial(paths[0], first), f"{name}, unfused": partial(paths[1], first)}
+    waiting = [name for name, step in steps.items() if waits_for_gpu(step)]
+    print(f"MISSED: the host waits in {waiting}" if waiting else "No path waits for the GPU, in either direction.")
 
-    met = True
+    met = not waiting
     print(f"{'us':50} {'bridge p50':>10} {'p95':>6} {'unfused p50':>12} {'p95':>6} {'ratio p50':>10} {'p95':>5}")
     for name, paths in pairs.items():
         for waits, host in ((True, "host starts after the dispatch"), (False, "host runs ahead")):

@@ -140,6 +140,15 @@ def test_both_accumulation_modes_give_the_same_bits_every_time():
     assert all(torch.equal(out, outs[0]) for out in outs) and not torch.equal(outs[0], start)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", ["beta", "add"])
+def test_subnormals_in_an_accumulator_survive(layout, mode):
+    start, rows = torch.full((1, 8, 8), 2.0**-140), torch.zeros(1, 8, dtype=torch.bfloat16, device="cuda")
+    out = LAYOUTS[layout](start)
+    native(wgrad=mode).accumulate(rows, rows, torch.ones(1, dtype=torch.int32, device="cuda"), out)
+    assert torch.equal(out.cpu(), start)
+
+
 def test_with_counts_a_step_never_waits_and_replays_in_a_graph():
     inputs, bridge = [tensor.cuda() for tensor in layer_inputs(200, 136, 264)], native()
     counts, graph = counts_of(inputs[1]), torch.cuda.CUDAGraph()

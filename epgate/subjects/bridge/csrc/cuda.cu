@@ -115,10 +115,8 @@ void grouped_weight(Arguments& arguments, TVMFFIAny* result) {
   }
   const bool bulk = on_16_bytes(job.out) && job.column_stride == 1 && job.row_stride % 4 == 0 &&
                     job.expert_stride % 4 == 0 && job.right.columns % 4 == 0;
-  job.epilogue = overwrite       ? Epilogue::kOverwriteBF16
-                 : !add_on_store ? Epilogue::kBeta
-                 : bulk          ? Epilogue::kTmaReduce
-                                 : Epilogue::kAtomicAdd;
+  // Where TMA cannot reach, atomics are no stand-in: they flush subnormals.
+  job.epilogue = overwrite ? Epilogue::kOverwriteBF16 : add_on_store && bulk ? Epilogue::kTmaReduce : Epilogue::kBeta;
 
   const Launcher launcher(arguments.device());
   const int row_tiles = tiles(job.left.columns, kTileRows), column_tiles = tiles(job.right.columns, kTileColumns);
@@ -127,9 +125,11 @@ void grouped_weight(Arguments& arguments, TVMFFIAny* result) {
     launcher.launch_tiles<multiply_weight<true>>(blocks, job, row_tiles, column_tiles);
   else
     launcher.launch_tiles<multiply_weight<false>>(blocks, job, row_tiles, column_tiles);
-  constexpr const char* kNames[] = {"BF16 store", "beta epilogue", "add on store by TMA reduce",
-                                    "add on store by one atomic an element (the accumulator is not 16-byte aligned)"};
-  if (give(kNames[static_cast<int>(job.epilogue)], result) != 0) throw Raised{};
+  const char* const name = overwrite       ? "BF16 store"
+                           : !add_on_store ? "beta epilogue"
+                           : bulk          ? "add on store by TMA reduce"
+                                           : "beta epilogue (TMA needs an accumulator of aligned 16-byte units)";
+  if (give(name, result) != 0) throw Raised{};
 }
 
 // (d_post, pre, post, scores, reverse, target?, d_pre, weighted_post, d_scores). The indices are `route`'s.

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kTileThreads, 1) multiply_rows(const RowsJob j
   }
 }
 
-enum class Epilogue { kOverwriteBF16, kBeta, kTmaReduce, kAtomicAdd };
+enum class Epilogue { kOverwriteBF16, kBeta, kTmaReduce };
 
 // out[e] gets left[rows of e]^T @ right[rows of e].
 struct WeightJob {
@@ -143,8 +143,6 @@ __global__ void __launch_bounds__(kTileThreads, 1) multiply_weight(const WeightJ
       for (int r = 0; r < kBatch; ++r)
         if (base + r < rows) out[top + (base + r) * job.row_stride] = old[r] + sums[(base + r) * kSumStride + t];
     }
-  } else if (job.epilogue == Epilogue::kAtomicAdd) {
-    for (int r = 0; r < rows; ++r) atomicAdd(out + top + r * job.row_stride, sums[r * kSumStride + t]);
   } else {
     for (int r = 0; r < rows; ++r)
       static_cast<Bits*>(job.out)[top + r * job.row_stride] = round_to_bf16(sums[r * kSumStride + t]);
