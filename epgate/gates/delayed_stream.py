@@ -54,19 +54,22 @@ class _Delayed:
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
         # Wrong ids that are still legal, so that reading them early misroutes and does not trap.
         ids = torch.arange(expert_ids.shape[1], device=x.device).repeat(len(x), 1)
-        x, weights = (_Edge.apply(tensor, self.cycles, True) for tensor in (x, weights))
+        x, weights = (self._edge(tensor, inward=True) for tensor in (x, weights))
         result = self.subject.dispatch(x, ids.copy_(expert_ids), weights)
         if not (isinstance(result, tuple | list) and len(result) == 3):
             return result
         return self._early(result[0]), self._early(result[1]), result[2]
 
     def combine(self, rows: Tensor, handle: Any) -> Any:
-        return self._early(self.subject.combine(_Edge.apply(rows, self.cycles, True), handle))
+        return self._early(self.subject.combine(self._edge(rows, inward=True), handle))
 
     def _early(self, result: object) -> object:
         if isinstance(result, tuple):
             return tuple(self._early(part) for part in result)
-        return _Edge.apply(result, self.cycles, False) if isinstance(result, Tensor) else result
+        return self._edge(result, inward=False) if isinstance(result, Tensor) else result
+
+    def _edge(self, tensor: Tensor, inward: bool) -> Any:
+        return _Edge.apply(tensor, self.cycles, inward)  # type: ignore[no-untyped-call]
 
 
 @contextmanager

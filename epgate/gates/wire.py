@@ -26,12 +26,12 @@ def encode(wire: str, x: Tensor) -> Tensor:
     return _joined(codes, fp8.ue8m0(scales) if wire == "fp8_ue8m0" else scales, spoilt, x.shape[1])
 
 
-def arrived(trial: Trial, rows: object, count: int) -> Tensor | None:
+def arrived(trial: Trial, rows: Any, count: int) -> Tensor | None:
     """What dispatch returned as `rows`, in `encode`'s form on the CPU; None, with a finding, if it is malformed."""
     wire, hidden, check = trial.declared.wire, trial.geometry.hidden, trial.check
     if wire == "bf16":
         if check.tensor("dispatch", "rows", rows, (count, hidden), torch.bfloat16):
-            return rows.detach().cpu()
+            return cast(Tensor, rows.detach().cpu())
         return None
     if not (isinstance(rows, tuple) and len(rows) == 2):
         check.fail("dispatch", f"rows is {type(rows).__name__}; on the wire {wire} it must be a tuple (data, scales)")

@@ -1,5 +1,6 @@
 """A rank's device and process group, and what it observes of them."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -9,12 +10,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from epgate.harness.ranks import process
 from epgate.harness.ranks.channel import Message
 
 # The supervisor keeps the deadlines. A backend that gave up first would hide which rank was stuck.
 _NEVER = timedelta(days=1)
+_BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 
 
 def choose(device: str, rank: int, nodes: list[str], loopback: bool) -> torch.device:
@@ -29,19 +32,28 @@ def choose(device: str, rank: int, nodes: list[str], loopback: bool) -> torch.de
         process.poison_allocations()
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
+    index = local_rank % gpus
+    torch.cuda.set_device(index)
     if local_world > gpus:
         # NCCL refuses two ranks of one host on one GPU, so each poses as a host and talks over sockets.
         os.environ.update(NCCL_HOSTID=f"epgate-{rank}", NCCL_IB_DISABLE="1", NVSHMEM_REMOTE_TRANSPORT="none")
-    torch.cuda.set_device(local_rank % gpus)
-    return torch.device("cuda", local_rank % gpus)
+        _sleep_while_waiting(index)
+    return torch.device("cuda", index)
+
+
+def _sleep_while_waiting(index: int) -> None:
+    """Ranks that take turns on a GPU wait for milliseconds. CUDA would spin, on cores that the others' oracles need."""
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxSetFlags_v2(index, _BLOCKING_SYNC)
 
 
 def join(rendezvous: Message, backend: str, rank: int, world: int, device: torch.device) -> Any:
-    store: dist.Store
+    store: Store
     if "file" in rendezvous:
-        store = dist.FileStore(rendezvous["file"], world)
+        store = FileStore(rendezvous["file"], world)
     else:
-        store = dist.PrefixStore(rendezvous["prefix"], dist.TCPStore(*rendezvous["master"], timeout=_NEVER))
+        address, port = rendezvous["master"]
+        store = PrefixStore(rendezvous["prefix"], TCPStore(address, port, timeout=_NEVER))
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_NEVER)
     # NCCL connects on first use, which would otherwise count against the first case's deadline.
     probe = torch.zeros(world, device=device if backend == "nccl" else "cpu")
@@ -69,7 +81,6 @@ def environment(device: str) -> Message:
 
 
 def _driver() -> str | None:
-
     try:
         nvml, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
     except OSError:

@@ -15,7 +15,7 @@ from epgate.subjects.kernels import combine_cpu
 from epgate.subjects.kernels.launch import Launcher, aligned, blocks, can_start_early
 
 # Tiles are powers of two. They change the speed and never the bits.
-_FORWARD_COLUMNS, _FORWARD_WARPS = 256, 1
+_FORWARD_COLUMNS, _FORWARD_WARPS = 512, 1
 _BACKWARD_SLOTS, _BACKWARD_COLUMNS, _BACKWARD_WARPS = 2, 1024, 2
 _FINISH_ELEMENTS, _FINISH_ROWS = 2048, 16
 _CHECK_SLOTS = 256
@@ -30,7 +30,7 @@ def forward(rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
     arguments = (aligned(rows), out, slot_to_row.contiguous(), weights.contiguous(), row_count, hidden // vector)
     early = can_start_early(device)
     constants = (vector, top_k, max(1, min(top_k, _MOST_UNROLLED)), _FORWARD_COLUMNS, early)
-    _forward(device, programs, _FORWARD_WARPS, arguments, *constants, early=early)
+    _forward(device, programs, _FORWARD_WARPS, arguments, *constants, launch_pdl=early)
     return out
 
 

@@ -18,28 +18,20 @@ class Launcher:
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(
-        self,
-        device: int,
-        programs: int,
-        warps: int,
-        arguments: tuple[Any, ...],
-        *constants: object,
-        early: bool = False,
+        self, device: int, programs: int, warps: int, arguments: tuple[Any, ...], *constants: object, **options: object
     ) -> None:
-        """`early` lets the kernel start before the previous one ends. It must then call `gdc_wait` first."""
+        """`options` go to Triton. With `launch_pdl` the kernel may start early, and must call `gdc_wait` first."""
         if not programs:
             return
         if device != torch.cuda.current_device():
             with torch.cuda.device(device):
-                self(device, programs, warps, arguments, *constants, early=early)
-        elif compiled := self._compiled.get(key := (device, warps, early, *constants)):
+                self(device, programs, warps, arguments, *constants, **options)
+        elif compiled := self._compiled.get(key := (device, warps, *constants, *options.items())):
             compiled[programs, 1, 1](*arguments, *constants)
         else:
             # Only an explicit `tl.fma` may fuse.
             launch = self.kernel[(programs,)]
-            self._compiled[key] = launch(
-                *arguments, *constants, num_warps=warps, enable_fp_fusion=False, launch_pdl=early
-            )
+            self._compiled[key] = launch(*arguments, *constants, num_warps=warps, enable_fp_fusion=False, **options)
 
 
 @cache

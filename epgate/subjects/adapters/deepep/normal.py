@@ -60,7 +60,7 @@ class Normal(DeepEPSubject):
 
         rows: Any
         if arrival.scales is None:
-            rows, arrived_weights = _Dispatched.apply(x, weights, self.link, arrival, tokens, slot_to_row)
+            rows, arrived_weights = _Dispatched.apply(x, weights, self.link, arrival, tokens, slot_to_row)  # type: ignore[no-untyped-call]
         else:
             rows = fp8.take(arrival.rows, tokens), arrival.scales[tokens]
         handle = Handle(self.link, arrival.handle, routes, slot_to_row, arrived_weights)
@@ -73,7 +73,7 @@ class Normal(DeepEPSubject):
             raise ValueError("handle comes from another instance's dispatch")
         require("rows", rows, torch.bfloat16, (handle.routes, self.geometry.hidden), self.device)
         partial_sums = canonical_combine_v1(rows, handle.slot_to_row, handle.weights, admitted=True)
-        return cast(Tensor, _Combined.apply(partial_sums, self.link, handle.native))
+        return cast(Tensor, _Combined.apply(partial_sums, self.link, handle.native))  # type: ignore[no-untyped-call]
 
 
 class NormalFP8(Normal):
