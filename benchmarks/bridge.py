@@ -5,7 +5,7 @@
 One rank's share of DeepSeek-V3 at world 8 and 4096 tokens a rank. Both ends are read from the GPU's own clock: by a
 one-thread kernel that stands for the dispatch's last instruction, and by the GEMM's first block. The unfused path
 derives the same tensors in PyTorch, with no checks and no synchronisation, then launches the same GEMM the same way.
-Exits 1 if a target is missed.
+An empty kernel in the GEMM's place shows what the host and the driver cost alone. Exits 1 if a target is missed.
 """
 
 import sys
@@ -154,20 +154,17 @@ def main() -> int:
     print(f"MISSED: the host waits in {waiting}" if waiting else "No path waits for the GPU, in either direction.")
 
     met = not waiting
-    print(f"{'us':50} {'bridge p50':>10} {'p95':>6} {'unfused p50':>12} {'p95':>6} {'ratio p50':>10} {'p95':>5}")
-    for name, paths in pairs.items():
+    empty = partial(library("cuda")[0].stamp, clock[1:])
+    print(f"{'us, p50 and p95':50} {'bridge':>15} {'unfused':>15} {'ratio':>15} {'empty kernel':>15}")
+    for name, (fused, apart) in pairs.items():
         for waits, host in ((True, "host starts after the dispatch"), (False, "host runs ahead")):
-            ours, theirs = np.percentile(gaps(paths, batches, clock, waits), [50, 95], axis=1).T
+            found = gaps([fused, lambda _: empty(), apart], batches, clock, waits)
+            ours, floor, theirs = np.percentile(found, [50, 95], axis=1).T
             ratio = theirs / ours
             good = ours[0] <= P50_US and ours[1] <= P95_US and ratio.min() >= SPEEDUP
             met = met and good
-            figures = (
-                f"{ours[0]:10.1f} {ours[1]:6.1f} {theirs[0]:12.1f} {theirs[1]:6.1f} {ratio[0]:10.1f} {ratio[1]:5.1f}"
-            )
+            figures = " ".join(f"{figure:7.1f}" for figure in (*ours, *theirs, *ratio, *floor))
             print(f"{name + ', ' + host:50} {figures}{'' if good else '  MISSED'}")
-    empty = partial(library("cuda")[0].stamp, clock[1:])
-    floor = np.percentile(gaps([lambda _: empty()], batches, clock, True), [50, 95])
-    print(f"{'an empty kernel, host starts after the dispatch':50} {floor[0]:10.1f} {floor[1]:6.1f}")
     with torch.device("cuda"):
         report_gemms(plain, first, w_gate_up, w_down)
     return 0 if met else 1
