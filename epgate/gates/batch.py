@@ -80,12 +80,19 @@ def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Ba
 
 
 def sharp_batch(scene: Scene, routes: Routes | None = None) -> Batch:
-    """The data that hides least: exact for a free order, and for a declared program half witnesses, half noise."""
-    if scene.declared.reduction == "any_order":
-        return exact_batch(scene, routes)
+    """The data that hides least.
+
+    For a declared program, witnesses and noise take turns. For a free order every sum is exact, and every other
+    token has one term a column, so that its weights can use all their bits.
+    """
     plain = random_batch(scene, routes)
-    crafted = witness_batch(scene, "cancelling", plain.routes)
     even = torch.arange(len(plain.weights)) % 2 == 0
+    if scene.declared.reduction == "any_order":
+        whole = exact_batch(scene, plain.routes)
+        lone = fields.one_slot_a_column(whole.outputs, scene.case.geometry.top_k)
+        weights = torch.where(even[:, None], whole.weights, plain.weights)
+        return replace(whole, weights=weights, outputs=fields.either(even, whole.outputs, lone))
+    crafted = witness_batch(scene, "cancelling", plain.routes)
     return replace(
         plain,
         weights=torch.where(even[:, None], crafted.weights, plain.weights),

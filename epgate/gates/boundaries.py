@@ -42,6 +42,9 @@ def cases(setting: Setting) -> Iterator[Case]:
         roomy = {"experts": max(geometry.experts, world * geometry.top_k), "top_k": geometry.top_k}
         for tokens in sorted({geometry.max_tokens, setting.tokens(129)}):
             yield from case(f"every route on one rank, {tokens} tokens each", max_tokens=tokens, **roomy)
+    elif setting.routing == "dropped-slots":
+        for tokens in sorted({setting.tokens(257), setting.tokens(1025)}):
+            yield from case(f"T={tokens}", max_tokens=tokens)
     elif setting.routing == "uneven":
         for tokens in sorted({setting.tokens(tokens) for tokens in TOKENS_ON_ONE_RANK}):
             top_k = small["top_k"] if tokens < 2**15 else 1

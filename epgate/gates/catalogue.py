@@ -58,7 +58,7 @@ GATES = [
     Gate("collective-refusal", ("transport",), "collective_refusal", "Does one rank's refusal reach its peers?", _EVEN,
          feature="collective-refusal"),
     Gate("boundaries", _MOVERS, "boundaries", "Is it right on both sides of tile and integer limits?",
-         ("balanced", "hot-expert", "uneven")),
+         ("balanced", "hot-expert", "uneven", "dropped-slots")),
     Gate("invariance", _MOVERS, "invariance", "Do a token's bytes ignore its neighbours, position and rank?",
          ("uneven",), needs="batch_invariant"),
     Gate("world-invariance", ("transport",), "world_invariance", "Do a token's bytes ignore the world size?", _EVEN,

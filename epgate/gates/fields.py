@@ -80,6 +80,29 @@ def either(chosen: Tensor, first: Field, second: Field) -> Field:
     return lambda tokens, slots: torch.where(chosen[tokens][:, None], first(tokens, slots), second(tokens, slots))
 
 
+def one_slot_a_column(inner: Field, top_k: int) -> Field:
+    """Zero but for one slot in each column; the slots take turns."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        rows = inner(tokens, slots)
+        turn = (tokens[:, None] // 2 + np.arange(rows.shape[1])) % top_k
+        return rows.masked_fill(torch.from_numpy(turn != slots[:, None]), 0.0)
+
+    return field
+
+
+def blanks(inner: Field) -> Field:
+    """Tokens 1, 2 and 3 are all +0, all -0 and all NaN, which might be taken for padding."""
+
+    def field(tokens: Ints, slots: Ints) -> Tensor:
+        rows = inner(tokens, slots)
+        for token, value in enumerate((0.0, -0.0, float("nan")), 1):
+            rows[torch.from_numpy(tokens == token)] = value
+        return rows
+
+    return field
+
+
 def stamped(inner: Field) -> Field:
     def field(tokens: Ints, slots: Ints) -> Tensor:
         rows = inner(tokens, slots)

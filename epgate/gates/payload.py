@@ -46,8 +46,8 @@ def batch(scene: Scene) -> Batch:
             outputs=lambda tokens, slots: patterns(tokens, slots).where(torch.from_numpy(slots == 0)[:, None], nothing),
         )
     if poison == "outputs":
-        x = fields.stamped(fields.poisoned(plain.x, POISON_EVERY)) if moves_bytes else plain.x
-        return replace(plain, x=x, outputs=fields.poisoned(plain.outputs, POISON_EVERY))
+        x = fields.blanks(fields.stamped(fields.poisoned(plain.x, POISON_EVERY))) if moves_bytes else plain.x
+        return replace(plain, x=x, outputs=fields.blanks(fields.poisoned(plain.outputs, POISON_EVERY)))
     if poison == "gradients":
         grad, row_grads = (fields.poisoned(field, POISON_EVERY) for field in (plain.grad, plain.row_grads))
         return replace(plain, grad=grad, row_grads=row_grads)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from epgate.gates import fields
-from epgate.gates.batch import routes_of, sharp_batch
+from epgate.gates.batch import exact_batch, routes_of, sharp_batch
 from epgate.gates.case import Case, Setting
 from epgate.gates.combine_flight import CombineFlight
-from epgate.gates.flight import BOTH, Flight
+from epgate.gates.flight import Flight
 from epgate.gates.round_trip import fly_unless_refused, gradients_if_any, new_flight
 from epgate.gates.transport_flight import TransportFlight
 from epgate.gates.trial import Abandoned, Trial
@@ -43,6 +43,8 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield setting.case(f"{ids} as int32", sizes=sizes, odd="int32", name=ids)
     if geometry.top_k > 1:
         yield setting.case("repeated ids", sizes=sizes, odd="repeated", name=ids)
+        if transport and limits.backward:
+            yield setting.case("repeated ids, backward", sizes=sizes, odd="repeated", name=ids, backward=True)
         many = {"max_tokens": setting.tokens(257), "hidden": setting.width(16)}
         yield setting.case("repeated ids among many tokens", sizes=many, odd="repeated", name=ids)
     if limits.inactive_slots:
@@ -67,10 +69,14 @@ def run(trial: Trial) -> None:
         routes.ids[1::4] = routes.ids[1::4, :1]
     elif odd == "negative":
         routes.ids[::2, 0] = -1
-    batch = sharp_batch(scene, routes)
+    # A repeated id's rows hold the same values, which would turn a lone term into several.
+    free = odd == "repeated" and trial.declared.reduction == "any_order"
+    batch = (exact_batch if free else sharp_batch)(scene, routes)
+    if trial.params.get("backward"):  # an expert cannot tell those rows apart, so they must be due the same gradient
+        batch = replace(batch, weights=batch.weights[:, :1].expand_as(batch.weights).contiguous())
     if odd == "broadcast":
         batch = replace(batch, grad=fields.table(batch.grad(routes.counts[:1], routes.counts[:1])[:, None]))
-    wants = BOTH if gradients_if_any(trial) and trial.params["name"] in ("grad", "x") else ()
+    wants = gradients_if_any(trial) if odd in ("view", "broadcast", "int32") or trial.params.get("backward") else ()
     flight = new_flight(trial, trial.open(), batch, wants)
     flight.present = lambda name, tensor: _odd(flight, tensor) if name == trial.params["name"] else tensor
     if odd != "past":

@@ -91,6 +91,15 @@ class Renormalised(TreeSum):
         return super().sum(rows, slot_to_row, weights / weights.sum(dim=1, keepdim=True))
 
 
+@fault("boundaries")
+class Bf16WeightsWhenWide(TreeSum):
+    """Its kernel for rows past 4096 columns casts the weights to BF16."""
+
+    def sum(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
+        rounding = (weights.bfloat16().float() - weights).detach()
+        return super().sum(rows, slot_to_row, weights + rounding if rows.shape[1] > 4096 else weights)
+
+
 @fault("rerun")
 class OrderOfArrival(TreeSum):
     """Adds in another order on each call, as atomics do."""

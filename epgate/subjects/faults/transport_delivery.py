@@ -98,6 +98,15 @@ class AddedIntoZeros(Transport):
         return torch.zeros_like(rows) + rows, experts, route
 
 
+@fault("payload")
+class ZeroRowsArePadding(Transport):
+    """Takes a row of zeros for an unused place in its buffer."""
+
+    def send(self, x: Tensor, route: Route) -> Sent:
+        rows, experts, route = super().send(x, route)
+        return rows, experts.masked_fill((rows == 0).all(dim=1), -1), route
+
+
 @fault("shapes")
 class ViewsWhatItGets(Transport):
     """Reshapes x to [T,H], so a transposed one passes."""
