@@ -33,6 +33,7 @@ BUILT_IN = {
 DEFAULT = [
     "canonical-combine",
     "all-to-all",
+    "redundant-experts",
     "grouped-mm",
     "grouped-mm-wgrad",
     "bridge",

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,8 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epgate.subjects.redundant.planner import balance
-
-LOAD_TABLE = Path(__file__).parents[3] / "shared/data/routing/olmoe-load.json"
 
 
 def check_plan(ids, experts, slots, padding):
@@ -69,12 +66,11 @@ def test_experts_must_divide_among_ranks():
         balance(np.zeros((2, 5), np.int64), 1)
 
 
-@pytest.mark.skipif(not LOAD_TABLE.exists(), reason="OLMoE's load table is not part of the repository")
 @pytest.mark.parametrize("world", [8, 16, 64])
 @pytest.mark.parametrize("slots", [1, 8])
-def test_measured_load(world, slots):
+def test_measured_load(load_table, world, slots):
     rng = np.random.default_rng(0)
-    for load in np.array(json.loads(LOAD_TABLE.read_text())["logical_count"]):
+    for load in np.array(json.loads(load_table.read_text())["logical_count"]):
         clocks = rng.standard_exponential((world, 256, len(load))) / load
         plan = check_plan(list(clocks.argsort(axis=2)[:, :, :8]), len(load), slots, 128)
         assert any(plan.borrowed)

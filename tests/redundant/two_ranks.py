@@ -4,15 +4,21 @@ import os
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
+from torch.utils.checkpoint import checkpoint
 
+from epgate.gates.case import Case, Draw
+from epgate.gates.redundant.plain import plain_run
+from epgate.gates.trial import Trial
 from epgate.oracles.layer import moe_layer
 from epgate.subjects import lifetime
+from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import REFUSALS, Geometry
 from epgate.subjects.redundant.checkpoint import read_experts
 from epgate.subjects.redundant.subject import RedundantExperts
@@ -111,6 +117,36 @@ def gradients_come_home_from_experts_without_a_slot(_):
         torch.testing.assert_close(down.double(), 2 * exact().d_down[expert], rtol=0, atol=0.05)
 
 
+def torch_checkpointing_and_autocast_change_no_byte(_):
+    def step(run):
+        subject, layer = opened(trainable=True)
+        x, ids, weights = inputs()
+        out = run(subject.forward, layer, x.requires_grad_(), ids, weights.requires_grad_())
+        out.backward(own(GRAD))
+        return [out, x.grad, weights.grad, *subject.grad_rows(layer)[4 * dist.get_rank()]]
+
+    plain = step(lambda forward, *arguments: forward(*arguments))
+    for run in (
+        partial(checkpoint, use_reentrant=False),
+        partial(checkpoint, use_reentrant=True),
+        lambda forward, *arguments: torch.autocast("cpu")(forward)(*arguments),
+    ):
+        assert all(torch.equal(got, want) for got, want in zip(step(run), plain, strict=True))
+
+
+def the_plain_run_is_close_to_its_reference(_):
+    trial = Trial(
+        Case("", GEOMETRY, Draw("hot-expert")),
+        *(3, dist.get_rank(), 2, torch.device("cpu"), dist.group.WORLD),
+        *(Declaration(kind="redundant"), RedundantExperts, {}, lambda: None),
+    )
+    pairs = plain_run(trial)
+    assert len(pairs) >= 5 and not trial.check.elements
+    for got, reference in pairs:
+        assert reference.any()
+        torch.testing.assert_close(got.double(), reference, rtol=0, atol=0.02 * float(reference.abs().max()))
+
+
 def serving_under_inference_mode(_):
     with torch.inference_mode():
         subject, layer = opened()
@@ -130,6 +166,8 @@ CHECKS = [
     updates_and_rebalancing_are_refused,
     a_second_batch_waits_until_the_first_is_dropped,
     gradients_come_home_from_experts_without_a_slot,
+    torch_checkpointing_and_autocast_change_no_byte,
+    the_plain_run_is_close_to_its_reference,
     serving_under_inference_mode,
     a_reset_ends_the_instance,
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.redundant.buffer import Expert, Layout, Rows, Storage
+from epgate.subjects.redundant.direct import DirectPeers
 from epgate.subjects.redundant.planner import Plan, balance
 from epgate.subjects.transports.routes import Handle, RouteMover
 
@@ -35,7 +36,8 @@ class DistributedBuffer:
         self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device, slots: int, padding: int
     ) -> None:
         self.mover = RouteMover(group, geometry, device)
-        self.peers, self.geometry, self.slots, self.padding = self.mover.peers, geometry, slots, padding
+        self.peers = self.mover.peers = DirectPeers(group, device)
+        self.geometry, self.slots, self.padding = geometry, slots, padding
         self.local = geometry.experts // self.peers.world
         self.first = self.peers.rank * self.local
         # One set of slots serves every layer.
@@ -73,7 +75,7 @@ class DistributedBuffer:
         if not any(plan.borrowed):
             return
         lent, to_ranks, from_ranks = self._traffic(plan)
-        (fetched,) = self.peers.move([storage.native[0].flat[lent]], to_ranks, from_ranks)
+        fetched = self.peers.move_few(storage.native[0].flat[lent], to_ranks, from_ranks)
         pool = self._pools[torch.bfloat16].flat
         pool[: len(fetched)] = fetched[: self.slots]
         # With no shared memory to read them from, experts beyond the slots visit their global row for one step.
@@ -97,7 +99,7 @@ class DistributedBuffer:
         guests = [cast(Expert, cast(Rows, storage.grads)[expert]) for expert in borrowed[self.slots :]]
         outgoing = torch.cat([used, *(torch.cat([part.flatten() for part in guest])[None] for guest in guests)])
         lent, to_ranks, from_ranks = self._traffic(plan)
-        (returned,) = self.peers.move([outgoing], from_ranks, to_ranks)
+        returned = self.peers.move_few(outgoing, from_ranks, to_ranks)
         # One at a time, by ascending rank and slot: no atomics, so a rerun gives the same bytes.
         for expert, grad in zip(lent, returned, strict=True):
             storage.native[1].flat[expert].add_(grad)
