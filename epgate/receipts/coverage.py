@@ -48,7 +48,7 @@ def describe_setting(receipt: Receipt) -> str:
         setting.gpu,
         setting.topology,
         f"{setting.nodes} nodes" if setting.nodes > 1 else None,
-        setting.backend,
+        setting.backend if setting.backend != "none" else None,
         f"H={size.hidden} E={size.experts} K={size.top_k} I={size.intermediate} T={size.max_tokens}",
         setting.wire,
     ]

@@ -1,6 +1,7 @@
 """A receipt on disk: a DSSE envelope round an in-toto statement."""
 
 import base64
+import contextlib
 import json
 import math
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 from securesystemslib.dsse import Envelope
 from securesystemslib.signer import Signature, Signer
 
@@ -121,12 +123,20 @@ def _parse(data: bytes, what: str) -> dict[str, Any]:
     if _too_deep(data):
         raise Rejected(f"{what} is nested deeper than the limit of {MAX_DEPTH} levels")
     try:
-        value = json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=_refuse, parse_float=_finite)
+        value = _load(data)
     except (ValueError, RecursionError) as error:
         raise Rejected(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise Rejected(f"{what} is not a JSON object")
     return value
+
+
+def _load(data: bytes) -> Any:
+    # The fast reader does not notice a repeated key, but text that it writes back byte for byte has none.
+    with contextlib.suppress(ValueError):
+        if to_json(value := from_json(data, allow_inf_nan=False)) == data:
+            return value
+    return json.loads(data.decode(), object_pairs_hook=_unique, parse_constant=_refuse, parse_float=_finite)
 
 
 def _too_deep(data: bytes) -> bool:

@@ -48,18 +48,18 @@ class Library(Record):
 class Code(Record):
     files: tuple[SourceFile, ...] = Field(description="The subject's own file comes first.")
     libraries: tuple[Library, ...] = ()
-    entry: str = Field("", description="The subject's class in its own file.")
+    entry: str = Field(default="", description="The subject's class in its own file.")
     lookups: tuple[Place, ...] = Field(
-        (), description="Where an import looked, without a suffix. A new module there would change what runs."
+        default=(), description="Where an import looked, without a suffix. A new module there would change what runs."
     )
-    absent: tuple[str, ...] = Field((), description="Modules that it tried to import, and that were not there.")
+    absent: tuple[str, ...] = Field(default=(), description="Modules that it tried to import, and that were not there.")
 
 
 class Subject(Record):
     name: str = Field(description="A built-in name, `FILE.py:Class` with no absolute path, or `module:Class`.")
     kind: str | None = Field(description="Null where the subject could not be loaded.")
     reduction: str = "any_order"
-    limits: dict[str, JsonValue] = Field({}, description="Only those that the subject declared.")
+    limits: dict[str, JsonValue] = Field(default={}, description="Only those that the subject declared.")
     features: tuple[str, ...] = ()
     options: dict[str, JsonValue] = {}
     code: Code
@@ -82,7 +82,7 @@ class Setting(Record):
     topology: Topology | None = Field(description="As the ranks observed it; null where none started.")
     nodes: NonNegativeInt = 1
     world: PositiveInt
-    model: str | None = Field(None, description="A label only; evidence is matched on the geometry.")
+    model: str | None = Field(default=None, description="A label only; evidence is matched on the geometry.")
     geometry: Geometry
     wire: str = "bf16"
 
@@ -106,17 +106,21 @@ class Result(Record):
 
     gate: str
     routing: str = Field(description="A built-in name, or a routing file's base name.")
-    routing_sha256: Sha256 | None = Field(None, description="Of the routing file's bytes.")
+    routing_sha256: Sha256 | None = Field(default=None, description="Of the routing file's bytes.")
     direction: Literal["forward", "backward"]
     verdict: Verdict
     cases: NonNegativeInt
     elements: NonNegativeInt = Field(description="Compared, over all ranks. A shape or a refusal counts as one.")
     comparisons: tuple[str, ...] = ()
     output_sha256: Sha256 | None = None
-    invariants: dict[str, Sha256] = Field({}, description="By case: a digest that must be the same at every world.")
-    reason: str | None = Field(None, description="Why it failed or was not measured.")
-    rerun: str | None = Field(None, description="The command that reruns it.")
-    notes: tuple[str, ...] = Field((), description="Which path ran, patches applied, sizes that a gate scaled down.")
+    invariants: dict[str, Sha256] = Field(
+        default={}, description="By case: a digest that must be the same at every world."
+    )
+    reason: str | None = Field(default=None, description="Why it failed or was not measured.")
+    rerun: str | None = Field(default=None, description="The command that reruns it.")
+    notes: tuple[str, ...] = Field(
+        default=(), description="Which path ran, patches applied, sizes that a gate scaled down."
+    )
 
     @property
     def outcome(self) -> Verdict:

@@ -6,6 +6,7 @@ import py_compile
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict
 
 import pytest
@@ -150,6 +151,16 @@ def test_a_module_from_elsewhere_on_the_import_path_is_named_by_that_path(write,
     _, seen, _ = trace("project/s.py:S", [tmp_path / "elsewhere"])
     file = bind(parse("s.py:S", tmp_path / "project"), seen).files[1]
     assert (file.origin, file.path) == ("path", "shared/ops.py")
+
+
+def test_a_module_in_a_temporary_folder_is_bound_unless_it_appeared_during_the_run(write, trace):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("old", "generated"):
+            open(f"{folder}/{name}.py", "w").close()
+        os.utime(f"{folder}/old.py", (0, 0))
+        write({"s.py": subject("import old, generated", f"import sys; sys.path.append({folder!r})")})
+        _, seen, spec = trace("s.py:S")
+        assert [os.path.basename(path) for path in paths(spec, seen)] == ["s.py", "old.py"]
 
 
 @pytest.mark.parametrize(

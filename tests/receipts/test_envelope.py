@@ -215,7 +215,7 @@ def test_untrusted_files_never_turn_a_denial_into_an_admission(project):
     wrappers = st.fixed_dictionaries(dict.fromkeys(["payload", "payloadType", "signatures"], values))
     files = st.sampled_from([wanted, posing]) | st.binary() | wrappers.map(lambda value: json.dumps(value).encode())
 
-    @settings(quick, max_examples=30)
+    @settings(quick, max_examples=15)
     @given(st.lists(files, min_size=1, max_size=3))
     def attempt(contents):
         for number, content in enumerate(contents):

@@ -1,18 +1,34 @@
 """The call at a trainer's start-up."""
 
 import importlib.util
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import epgate
 from epgate.receipts.schema import Library
 
 SIZES = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
 HERE = {"epgate": "0.1.0", "python": "3.11", "torch": str(torch.__version__), "platform": "linux"}
+TRAINER = f"""
+import os, sys, epgate, torch.distributed as dist
+check = epgate.require_admitted
+rank = int(bool(os.fork()))
+dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+mode = dict(policy="policy.toml", device="cpu", geometry={SIZES}, group=dist.group.WORLD)
+with open(f"rank{{rank}}.log", "w") as log:
+    for more in ({{}}, {{"world": 8}}, {{"receipts": "nowhere"}} if rank else {{}}):
+        try:
+            print(check("mine.py:Mine", **{{"receipts": "receipts", **mode, **more}}), file=log)
+        except epgate.NotAdmitted as error:
+            print(error, file=log)
+dist.barrier()
+os._exit(rank and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
 
 
 @pytest.fixture
@@ -117,14 +133,13 @@ def test_a_kernel_of_one_process_needs_no_world(project, guard):
         assert guard(rule='world = 8\ngates = ["row-order", "gradients"]', world=world) is None
 
 
-def test_a_group_is_observed_and_not_taken_on_trust(project, guard, tmp_path, monkeypatch):
+def test_a_group_is_observed_and_one_ranks_refusal_stops_all(project, repository, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    project.measure(1, environment=HERE)
-    project.measure(8, environment=HERE)
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    try:
-        guard(rule="world = [1, 8]", group=dist.group.WORLD, world=None)
-        with pytest.raises(epgate.NotAdmitted, match="the group has 1 ranks"):
-            guard(rule="world = [1, 8]", group=dist.group.WORLD, world=8)
-    finally:
-        dist.destroy_process_group()
+    monkeypatch.setenv("PYTHONPATH", str(repository), prepend=os.pathsep)
+    for world in (2, 8):
+        project.measure(world, environment=HERE)
+    project.policy("world = [2, 8]")
+    subprocess.run([sys.executable, "-c", TRAINER], check=True, timeout=300)
+    for rank in (0, 1):
+        admitted, claimed, alone = (project.folder / f"rank{rank}.log").read_text().splitlines()
+        assert (admitted, "the group has 2 ranks" in claimed, "nowhere" in alone) == ("None", True, True)

@@ -1,8 +1,12 @@
 """A policy that is not understood to the last word admits nothing."""
 
+import re
+
 import pytest
 
 from epgate.harness.commands.verify import verify
+from epgate.receipts.policy import Policy, Rule, parse_policy
+from epgate.subjects.registry import DEFAULT
 
 TRUST = 'trust = ["ci.key.pub"]\n'
 RULE = '[[require]]\nsubject = "mine.py:Mine"\n'
@@ -64,6 +68,24 @@ def test_a_policy_saved_on_windows_reads_the_same(project, encoding):
     assert project.call(verify, [project.out], policy).code == 3
     project.measure(16)
     assert project.call(verify, [project.out], policy).code == 0
+
+
+def test_the_manual_names_every_key_and_its_policy_admits(project, repository):
+    manual = (repository / "docs/receipts.md").read_text()
+    assert [
+        key for key in (*Policy.model_fields.keys() - {"require"}, *Rule.model_fields) if f"`{key}`" not in manual
+    ] == []
+    text = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
+    policy = project.folder / "policy.toml"
+    policy.write_text(text.replace("keys/ci", "ci.key").replace("my_transport.py:MyTransport", "mine.py:Mine"))
+    project.measure(2)
+    assert project.call(verify, [project.out], policy).code == 0
+
+
+def test_the_workflows_policy_is_valid_and_our_own_requires_all_of_the_default_run(repository):
+    parse_policy((repository / "examples/github-actions/policy.toml").read_text())
+    rules = parse_policy((repository / ".ci/policy.toml").read_text()).require
+    assert {rule.subject for rule in rules if not (rule.gates or rule.routing or rule.direction)} >= set(DEFAULT)
 
 
 def test_trusted_keys_never_come_from_the_working_directory(project, tmp_path):

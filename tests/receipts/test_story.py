@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -57,10 +58,10 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
     subject.write_text(SUBJECT)
     assert command("keygen", "keys/ci")[0] == 0
     monkeypatch.setenv("EPGATE_KEY", (tmp_path / "keys/ci").read_text())
-    code, text = command(
-        "run", "--subject", f"{subject}:Mine", "--world", "2", "--gate", "delivery", "--out", "receipts"
-    )
+    words = ["--world", "2", "--gate", "delivery", "--out", "receipts", "--junit", "junit.xml"]
+    code, text = command("run", "--subject", f"{subject}:Mine", *words)
     assert code == 0, text
+    assert ElementTree.parse("junit.xml").getroot().attrib.items() >= {"failures": "0", "errors": "0"}.items()
     assert verify([2])[0] == 0
     start_trainer(2)
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from epgate.receipts.schema import Code, Git, Place, SourceFile
 # Where compilers keep what they generate. The sources are bound, not these.
 _CACHE = re.compile(r"\.cache|\.triton|\.deep_ep|\.nv|torch_extensions|torchinductor_.*|tvm-ffi|__pycache__")
 _TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\.\w+)?")
+_STARTED = time.time()
 
 
 class CodeChanged(RuntimeError):
@@ -87,6 +89,14 @@ def _git(folder: Path, *arguments: str) -> str | None:
     return done.stdout.strip()
 
 
+def _is_new(path: Path) -> bool:
+    """Whether it was written since this process began."""
+    try:
+        return path.stat().st_mtime >= _STARTED
+    except OSError:
+        return True
+
+
 class _Layout:
     """Names files so that the names hold in another checkout."""
 
@@ -121,7 +131,11 @@ class _Layout:
         temporary = Path(tempfile.gettempdir())
         if path.is_relative_to(temporary) and temporary.is_relative_to(shared):
             top = temporary / path.relative_to(temporary).parts[0]
-            if _TEMPORARY.fullmatch(top.name) and not any(entry.is_relative_to(top) for entry in self._entries):
+            if (
+                _TEMPORARY.fullmatch(top.name)
+                and _is_new(path)
+                and not any(entry.is_relative_to(top) for entry in self._entries)
+            ):
                 return True
         below = [parent for parent in path.parents if parent != shared and parent.is_relative_to(shared)]
         return any(_CACHE.fullmatch(p.name) and not any(e.is_relative_to(p) for e in self._entries) for p in below)

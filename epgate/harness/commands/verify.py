@@ -1,6 +1,9 @@
 """`epgate verify`."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +36,21 @@ def verify(
         raise UsageError("Only one of --json and --markdown can be printed.")
     if root is not None and not root.is_dir():
         raise UsageError(f"--root {root} is not a folder.")
+    raise typer.Exit(_judge(receipts, policy, root, as_json, as_markdown))
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Receipts are many small objects with no cycles, which the garbage collector would scan again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_no_collections()
+def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool, as_markdown: bool) -> Exit:
     rules = read_policy(policy)
     shelf = read_receipts(receipts, list(rules.trusted.values()))
     decision = decide(rules, shelf, root)
@@ -43,4 +61,4 @@ def verify(
         typer.echo(ruling.as_markdown().encode())
     else:
         ruling.show(Console())
-    raise typer.Exit(_EXITS[decision.verdict])
+    return _EXITS[decision.verdict]
