@@ -7,8 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from epgate.subjects.bridge import build
+from epgate.subjects.bridge import backend, build
+from epgate.subjects.bridge.subject import BridgeExperts
+from epgate.subjects.protocols import Geometry
 
 # Forks after the imports, as ranks do. Each child prints the reason, or what runs its library.
 RANKS = """
@@ -69,3 +72,14 @@ def test_a_cache_that_cannot_be_made_falls_back(library, monkeypatch, tmp_path):
     monkeypatch.setenv("EPGATE_CACHE", str(tmp_path / "file" / "cache"))
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         assert library("cpu")[0] is None
+
+
+def test_the_subject_builds_before_its_cases_and_runs_if_it_cannot(monkeypatch, layer_inputs):
+    asked, geometry = [], Geometry(24, 4, 3, 8, 9)
+    monkeypatch.setattr(backend, "library", lambda device: asked.append(device) or (None, "no compiler"))
+    assert BridgeExperts.unavailable("cpu", 1, geometry) is None and asked == ["cpu"]
+    subject = BridgeExperts(geometry, torch.device("cpu"))
+    subject.forward(*layer_inputs()[:5])
+    assert {"metadata: PyTorch fallback (no compiler)", "grouped GEMM: PyTorch fallback (no compiler)"} <= {
+        *subject.receipt_notes()
+    }
