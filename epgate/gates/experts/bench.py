@@ -37,7 +37,7 @@ class _Seed(torch.autograd.Function):
 
 
 def send_back(out: Tensor, grad: Tensor) -> None:
-    _Seed.apply(out, grad).backward()
+    _Seed.apply(out, grad).backward()  # type: ignore[no-untyped-call]
 
 
 class Bench:
@@ -72,7 +72,7 @@ class Bench:
         """The subject's output for the protocol's five inputs. A malformed one ends the case."""
         tokens, slots = inputs[1].shape
         self.dirty(tokens * self.geometry.hidden, tokens * slots * self.geometry.hidden)
-        out = self.trial.call("experts", self.subject.forward, *inputs)
+        out: Tensor = self.trial.call("experts", self.subject.forward, *inputs)
         if not self.check.tensor("experts", "the output", out, (tokens, self.geometry.hidden), torch.bfloat16):
             raise Abandoned
         return out

@@ -18,9 +18,10 @@ from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
 
 POOL = 48  # distinct tokens; every batch is drawn from them
+ALONE = 12  # of them are also sent one at a time, as in decoding
 MOST = {"experts": 1030, "layer": 130}  # tokens on a rank
 # Rows of an expert: round the sizes at which GEMMs change kernel or tile.
-ROWS = (1, 1, 1, 2, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513, 1025)
+ROWS = (2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 513, 1025)
 FILLERS = (float("nan"), float("inf"), 2.0**40, 0.0)
 ADVICE = (
     "A library GEMM does this, since it picks its kernel by the number of rows. "
@@ -84,12 +85,14 @@ def run(trial: Trial) -> None:
 
     everyone = np.arange(pool.size)
     pool.compare("in another order", drawn(everyone, pool.size * world))
+    for token in range(min(ALONE, pool.size)):
+        pool.compare("alone", drawn(everyone[token : token + 1], 1))
     for rows in ROWS:
         if rows <= most * world:
             pool.compare(f"with {rows} rows for each of its experts", drawn(everyone[::2], rows))
-    for count in (1, 2, 7, 19, 100):
+    for count in (2, 7, 19, 100):
         if count <= most * world:
-            pool.compare(f"among {count} other tokens", drawn(everyone, count))
+            pool.compare(f"in a batch of {count}", drawn(everyone, count))
     for filler in FILLERS:
         pool.compare(f"between rows of {filler:g}", drawn(everyone, min(2 * pool.size, most * world)), filler)
     trial.close(bench.subject)

@@ -39,7 +39,7 @@ def one_input_changed(problem: Problem) -> list[Problem]:
         {"down": problem.down * odd},
         {"gate_up": torch.cat([problem.gate_up[:, :live], problem.gate_up[:, live:] * -odd], dim=1)},
     ):
-        chain.append(replace(chain[-1], **change))  # type: ignore[arg-type]
+        chain.append(replace(chain[-1], **change))
     return chain
 
 

@@ -13,6 +13,7 @@ from epgate.gates.routing import Routes
 from epgate.subjects.protocols import Geometry
 
 Floats = NDArray[np.float32]
+_WEIGHTS = np.array([0, 1, 2, 3, -1, -2], np.float32)
 
 
 def _signs(rng: np.random.Generator, *shape: int) -> Floats:
@@ -60,7 +61,7 @@ def whole_problem(
     gate, up, down = (_wiring(rng, experts, live, hidden) for _ in range(3))
     grad = _gradient(rng, routes, experts, live, hidden)
     # Inactive slots have weights too, and an active slot of weight zero still has a gradient.
-    weights = rng.choice(np.float32([0, 1, 2, 3, -1, -2]), (tokens, slots), p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08])
+    weights = rng.choice(_WEIGHTS, (tokens, slots), p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08])
     if full_bits:
         x, grad = np.sign(x), np.sign(grad)
         weights = (np.arange(slots) == rng.integers(0, slots, (tokens, 1))).astype(np.float32)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from epgate.subjects.faults import sound
+from epgate.subjects.faults.transports import exchange
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -103,26 +104,13 @@ class MainGradLoop(Loop):
             return super().read(name, stack)
         require(name, stack, torch.bfloat16, self.shape_of(name), self.device)
         self.check_main_grad(name, stack.main_grad)
-        return cast(Tensor, _IntoMainGrad.apply(stack, self, name))
+        return cast(Tensor, _IntoMainGrad.apply(stack, self, name))  # type: ignore[no-untyped-call]
 
     def check_main_grad(self, name: str, main_grad: Tensor) -> None:
         require(f"{name}.main_grad", main_grad, torch.float32, self.shape_of(name), self.device)
 
     def accumulate(self, name: str, main_grad: Tensor, grad: Tensor) -> None:
         main_grad += grad
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.back = received, sent, group
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(grad, *ctx.back), None, None, None
 
 
 @sound
@@ -148,4 +136,4 @@ class LoopOnRanks(Loop):
         return super().experts(rows, experts, w_gate_up, w_down)
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return cast(Tensor, _AllToAll.apply(rows, sent, received, self.group))
+        return exchange(rows, sent, received, self.group)
