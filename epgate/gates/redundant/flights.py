@@ -14,6 +14,7 @@ from epgate.gates.redundant.groups import Groups, audit
 from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Abandoned, NotMeasured, Trial
 from epgate.oracles import gradients
+from epgate.oracles.combine import Slots
 
 
 def forward(subject: Any, layer: Any, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Any:
@@ -32,6 +33,10 @@ class Whole(Flight):
         self.x = self.own(batch.x).to(self.trial.device).requires_grad_("rows" in wants)
         self.weights.requires_grad_("weights" in wants)
         self.expert_ids = torch.from_numpy(self.ids[self.span]).to(self.trial.device, copy=True)
+
+    def foresee(self) -> Slots:
+        """Work out the experts' answers now, and not between the subject's calls."""
+        return self.slots
 
     def inputs(self) -> dict[str, Tensor]:
         named = {"x": self.x, "expert_ids": self.expert_ids, "weights": self.weights}
@@ -92,7 +97,7 @@ class Stepwise(Whole):
 
     def compute(self) -> Tensor:
         with self.trial.unchanged("experts", rows=self.rows):
-            outputs: object = self.trial.call("experts", self.subject.compute, self.rows, self.handle)
+            outputs: Tensor = self.trial.call("experts", self.subject.compute, self.rows, self.handle)
         if not self.check.tensor("experts", "compute's result", outputs, self.rows.shape, torch.bfloat16):
             raise Abandoned
         self.outputs = outputs

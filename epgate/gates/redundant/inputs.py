@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -84,21 +83,17 @@ def wired_batch(scene: Scene, experts: Wired, routes: Routes | None = None, nan_
     weights = torch.from_numpy(np.exp2(powers).astype(np.float32))
     everyone = np.arange(len(routes.ids))
     rows = fields.integers(4 * scene.seed, hidden, 2)(everyone, 0 * everyone)
+    skipped = (np.arange(hidden) + everyone[:, None]) % -(-hidden // GRADIENT_COLUMNS) > 0
+    signs = rows.flip(1).sign_().masked_fill_(torch.from_numpy(skipped), 0)
     rows[:, ::2].abs_()
     if nan_every:
         rows[::nan_every] = float("nan")
-
-    @cache
-    def sparse_signs() -> Tensor:
-        signs = fields.integers(4 * scene.seed + 1, hidden, 1)(everyone, 0 * everyone)
-        skipped = (np.arange(hidden) + everyone[:, None]) % -(-hidden // GRADIENT_COLUMNS) > 0
-        return signs.masked_fill_(torch.from_numpy(skipped), 0)
 
     def x(tokens: Ints, _: Ints) -> Tensor:
         return rows.index_select(0, torch.from_numpy(tokens))
 
     def grad(tokens: Ints, _: Ints) -> Tensor:
-        return sparse_signs().index_select(0, torch.from_numpy(tokens))
+        return signs.index_select(0, torch.from_numpy(tokens))
 
     def outputs(tokens: Ints, slots: Ints) -> Tensor:
         return experts.forward(x(tokens, slots), torch.from_numpy(routes.ids[tokens, slots]))

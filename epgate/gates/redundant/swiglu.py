@@ -51,7 +51,7 @@ def _world(trial: Trial, routes: Routes) -> Unsharded:
 
 
 def _forward(loaded: Loaded, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    out: object = loaded.trial.call("combine", forward, loaded.subject, loaded.layer, x, ids, weights)
+    out: Tensor = loaded.trial.call("combine", forward, loaded.subject, loaded.layer, x, ids, weights)
     if not loaded.trial.check.tensor("combine", "the output", out, x.shape, torch.bfloat16):
         raise Abandoned
     return out

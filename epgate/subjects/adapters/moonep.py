@@ -82,7 +82,7 @@ class _Moon:
         counts = ids.flatten().bincount(minlength=self.geometry.experts)
         full = [torch.cat([part, part.new_zeros(missing, part.shape[1])]).contiguous() for part in (x, weights)]
         made: list[Any] = []
-        rows, row_weights = _Dispatch.apply(*full, anchor, self, ids.int(), counts.int(), made)
+        rows, row_weights = _Dispatch.apply(*full, anchor, self, ids.int(), counts.int(), made)  # type: ignore[no-untyped-call]
         ends, plan = made[0].tolist(), made[1]
         real = torch.arange(len(rows)) < ends[-1]
         for start, count in plan.zero_fill_ranges.tolist():
@@ -95,7 +95,7 @@ class _Moon:
         sent: _Sent = cast(Layout, layout).native
         # MoonEP only sums. Rows that are not real are undefined, and must stay out of the gradients too.
         weighted = rows.where(sent.real[:, None], 0).float() * sent.weights.where(sent.real, 0)[:, None]
-        out: Tensor = _Combine.apply(weighted.bfloat16().contiguous(), self, sent.plan)
+        out: Tensor = _Combine.apply(weighted.bfloat16().contiguous(), self, sent.plan)  # type: ignore[no-untyped-call]
         return out[: sent.tokens]
 
     def destroy(self) -> None:

@@ -38,7 +38,7 @@ class RegistersBeforeAllocating(RedundantExperts):
 
     def allocate(self, slots: int, padding: int) -> Buffer:
         buffer = DistributedBuffer.__new__(DistributedBuffer)
-        early = lifetime.own(lambda: [buffer], lambda held: held and held[0].destroy())
+        early = lifetime.own(lambda: [buffer], lambda held: held[0].destroy() if held else None)
         cast(Any, buffer).__init__(self.peers.group, self.geometry, self.peers.device, slots, padding)
         early.value.clear()
         early.release()

@@ -146,7 +146,7 @@ class Adapter(ABC):
         layer = handle.layer
         # An input that stands for the weights, whose gradients go to `grad_rows`.
         anchor = rows.new_empty(0).requires_grad_(layer.storage.grads is not None)
-        return cast(Tensor, _Compute.apply(rows, anchor, layer, handle.layout))
+        return cast(Tensor, _Compute.apply(rows, anchor, layer, handle.layout))  # type: ignore[no-untyped-call]
 
     def combine(self, rows: Tensor, handle: Batch) -> Tensor:
         """Unweighted expert outputs [N,H], in dispatch's order -> [T,H], weights applied."""
