@@ -85,7 +85,7 @@ def waits_for_gpu(step: Callable[[], object]) -> bool:
     torch.cuda._sleep(200 * DISPATCH_CYCLES)
     busy = torch.cuda.current_stream().record_event()
     step()
-    waited = busy.query()
+    waited: bool = busy.query()
     torch.cuda.synchronize()
     return waited
 
