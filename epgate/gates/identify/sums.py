@@ -91,7 +91,7 @@ def _dispatched(trial: Trial, subject: Any, tokens: Tokens, again: bool) -> Flig
 
 def _combined(flight: Flight) -> Tensor:
     trial, (function, inputs) = flight.trial, flight.combine_call()
-    out = trial.call("combine", function, *inputs.values())
+    out: Tensor = trial.call("combine", function, *inputs.values())
     if not trial.check.tensor("combine", "the output", out, (len(flight.mine), trial.geometry.hidden), torch.bfloat16):
         raise Abandoned
     trial.settle("combine")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from epgate.gates.check import raw
+from epgate.gates.check import show
 from epgate.gates.identify.tokens import Tokens
 from epgate.harness.identify.findings import Number, Output, Slot, Witness
 
@@ -11,8 +11,8 @@ MOST_CANDIDATES = 3
 
 
 def number(value: Tensor) -> Number:
-    digits = 2 * value.element_size()
-    return Number(f"0x{int(raw(value.reshape(1))) % 16**digits:0{digits}x}", f"{float(value):.9g}")
+    bits, text = show(value).split()
+    return Number(bits, text.strip("()"))
 
 
 def candidates(tokens: Tokens, differs: Tensor) -> list[tuple[int, int]]:

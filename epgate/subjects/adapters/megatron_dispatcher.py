@@ -1,7 +1,6 @@
 """Megatron-Core's all-to-all token dispatcher, without tensor parallelism or fused permutation."""
 
 import warnings
-from importlib import import_module
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any, cast
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem, imported
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -24,7 +23,7 @@ _PATCHES = (
 
 def _load() -> Any:
     with warnings.catch_warnings(action="ignore"):  # each of its optional GPU libraries is reported missing
-        return import_module("megatron.core.transformer.moe.token_dispatcher")
+        return imported("megatron.core.transformer.moe.token_dispatcher")
 
 
 def _splits_to_lists(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:

@@ -1,9 +1,23 @@
 """What the adapters of transformers, torchtitan and Megatron-Core share."""
 
+import gc
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 # The libraries trust their callers, so a pass of these gates is not theirs.
 ARGUMENTS_NOTE = "the adapter, not the library, refuses wrong shapes, wrong dtypes and ids out of range"
+
+
+def imported(name: str) -> Any:
+    """Every rank pays for these imports, and the garbage collector would add a third to them."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def import_problem(load: Callable[[], object], extra: str) -> str | None:

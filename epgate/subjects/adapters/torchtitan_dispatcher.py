@@ -1,7 +1,6 @@
 """torchtitan's all-to-all token dispatcher."""
 
 import sys
-from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any, cast
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem, imported
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -24,7 +23,7 @@ _TRITON_PART = "torchtitan.distributed.minimal_async_ep"
 def _load() -> Any:
     if find_spec("triton") is None:
         sys.modules.setdefault(_TRITON_PART, Mock(name=_TRITON_PART))
-    return import_module("torchtitan.models.common.token_dispatcher").AllToAllTokenDispatcher
+    return imported("torchtitan.models.common.token_dispatcher").AllToAllTokenDispatcher
 
 
 class TorchTitan:
@@ -43,7 +42,7 @@ class TorchTitan:
         dispatcher = _load()
         self.dispatcher = dispatcher(dispatcher.Config(num_experts=geometry.experts, top_k=geometry.top_k))
         # Its default backend uses a list all-to-all of uneven parts, which gloo lacks.
-        import_module("torchtitan.distributed.utils").set_spmd_backend("partial_dtensor")
+        imported("torchtitan.distributed.utils").set_spmd_backend("partial_dtensor")
         self.dispatcher.wire_meshes(ep_mesh=DeviceMesh.from_group(group, self.device.type))
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem, imported
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -25,9 +25,8 @@ _GROUPED_LIMITS = {**_SUM_LIMITS, "intermediate_multiple": 8}
 
 def _build(geometry: Geometry, implementation: str) -> Any:
     """The library's module without storage: each call lends it the weights."""
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
-
-    config = Qwen3MoeConfig(
+    qwen = imported("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    config = qwen.Qwen3MoeConfig(
         hidden_size=geometry.hidden,
         moe_intermediate_size=geometry.intermediate,
         num_experts=geometry.experts,
@@ -35,7 +34,7 @@ def _build(geometry: Geometry, implementation: str) -> Any:
     )
     config._experts_implementation = implementation
     with torch.device("meta"):
-        module = Qwen3MoeExperts(config)
+        module = qwen.Qwen3MoeExperts(config)
     # As the library sets it when it shards the experts. The id one past the last then means "skip this slot".
     module._is_expert_parallel = True
     return module
@@ -129,6 +128,4 @@ class ExpertParallel:
 
 
 def _style() -> Any:
-    from transformers.distributed.expert_parallel import EpDispatchExpertsParallel
-
-    return EpDispatchExpertsParallel()
+    return imported("transformers.distributed.expert_parallel").EpDispatchExpertsParallel()
