@@ -26,7 +26,7 @@ class OwnStream(AllToAll):
         if self.waits_for_caller:
             self.stream.wait_stream(caller)
         with torch.cuda.stream(self.stream):
-            summed = super().combine(rows, handle)
+            summed = super().combine(rows.clone(), handle)  # staged first, as for a link
             out = torch.zeros_like(summed)
             torch.cuda._sleep(40_000_000)  # a slow link
             out.copy_(summed)

@@ -72,6 +72,12 @@ def map_fault(slot_to_row: Tensor, row_count: int) -> str | None:
     return combine_cpu.map_fault(slot_to_row.cpu(), row_count) if marks[row_count] else None
 
 
+@triton.jit
+def _prefetch(address: tl.tensor) -> None:
+    """Into the L2 cache, which every writer goes through, so what is there cannot go stale."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
+
+
 @Launcher
 @triton.jit(do_not_specialize=["slot_to_row", "weights", "row_count", "vectors"])
 def _forward(
@@ -94,7 +100,10 @@ def _forward(
     inside = columns < hidden
     total = tl.zeros([COLUMNS], tl.float32)
     if EARLY:
-        # No memory may be touched above this line: the previous kernel may still be running.
+        # Until the wait, the previous kernel may still be running, so memory may only be prefetched.
+        if TOP_K > 0:
+            _prefetch(slot_to_row + token * TOP_K)
+            _prefetch(weights + token * TOP_K)
         gdc_wait()
         gdc_launch_dependents()
     for first in range(0, TOP_K, UNROLL):
