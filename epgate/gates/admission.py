@@ -116,7 +116,8 @@ def _sound(trial: Trial, at: tuple[int, int]) -> _Delivery:
     slot_to_row = np.full(ids.shape, -1)
     slot_to_row[tokens, slots] = rows
     counts = np.bincount(ids[tokens, slots] % PEERS, minlength=PEERS)
-    return _Delivery(torch.tensor(labels).int(), *map(torch.tensor, (slot_to_row, ids, counts, counts)), at)
+    sent, received = torch.tensor(counts), torch.tensor(counts)
+    return _Delivery(torch.tensor(labels).int(), torch.tensor(slot_to_row), torch.tensor(ids), sent, received, at)
 
 
 def run(trial: Trial) -> None:

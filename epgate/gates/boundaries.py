@@ -28,7 +28,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     small = {"hidden": setting.width(NARROW), "top_k": min(3, limits.max_top_k or 3), "max_tokens": 5}
     small["experts"] = setting.experts(max(2 * world, 6))
 
-    def case(label: str, tokens: str = "even", **sizes: int) -> Iterator[Case]:
+    def case(label: str, tokens: str = "even", /, **sizes: int) -> Iterator[Case]:
         sizes = {**small, **sizes}
         most_rows = sizes["max_tokens"] * (world if setting.routing == "hot-expert" else sizes["top_k"])
         if most_rows * sizes["hidden"] <= MOST_ELEMENTS:

@@ -19,12 +19,12 @@ STAMP = 3  # columns that spell out the token's number, so that no two rows are 
 def _mix(keys: NDArray[np.uint32]) -> NDArray[np.uint32]:
     keys = (keys ^ (keys >> 16)) * np.uint32(0x7FEB352D)
     keys = (keys ^ (keys >> 15)) * np.uint32(0x846CA68B)
-    return keys ^ (keys >> 16)
+    return (keys ^ (keys >> 16)).astype(np.uint32, copy=False)
 
 
 @lru_cache(4)
 def _columns(hidden: int) -> NDArray[np.uint32]:
-    return _mix(np.arange(1, hidden + 1, dtype=np.uint32)) | 1
+    return _mix(np.arange(1, hidden + 1, dtype=np.uint32)) | np.uint32(1)
 
 
 def _hashed(seed: int, hidden: int, tokens: Ints, slots: Ints) -> NDArray[np.uint16]:

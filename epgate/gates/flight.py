@@ -71,7 +71,7 @@ class Flight(ABC):
         self._check_output()
         self.keep("combine", "the output", out)
         self.check.output(out)
-        return out
+        return self.out
 
     def backward(self, through: Tensor | None = None) -> None:
         """Send the batch's gradient back from the output, or `through` something made from it."""

@@ -73,7 +73,7 @@ class TransportFlight(Flight):
         rows = self.rows if isinstance(self.rows, Tensor) and self.rows.dtype == torch.bfloat16 else None
         # Real experts have parameters, so their output needs a gradient whatever their input does.
         parameter = torch.zeros((), requires_grad=bool(self.wants))
-        self.outputs = _ScriptedExperts.apply(rows, parameter, torch.from_numpy(routes), self)
+        self.outputs = _ScriptedExperts.apply(rows, parameter, torch.from_numpy(routes), self)  # type: ignore[no-untyped-call]
 
     def combine_call(self) -> tuple[Callable[..., Any], dict[str, Tensor]]:
         return lambda rows: self.subject.combine(rows, self.handle), {"rows": self.present("rows", self.outputs)}
@@ -133,7 +133,7 @@ class TransportFlight(Flight):
             labels.tolist(),
             self._encoded(everyone),
             list(zip(tokens.tolist(), due_experts.tolist(), strict=True)),
-            [self.name(token) for token in everyone],
+            [self.name(token) for token in range(len(everyone))],
             earlier._encoded(np.arange(len(earlier.ids))) if earlier else None,
         )
         self.check.fail("dispatch", problem)

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 from rich.console import Console
@@ -13,7 +13,7 @@ from epgate.harness.commands import diff, identify, inspect, keygen, listing, pl
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.text import say
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "plan": plan.plan,
     "list": listing.listing,

@@ -83,8 +83,8 @@ class Measurement:
             suite=self._suite,
             git=git_state(subject.spec),
             environment=schema.Environment(epgate=epgate.__version__, **subject.environment),
-            subject=schema.Subject(
-                **{"kind": None, **declared}, name=subject.spec.name, options=dict(subject.options), code=code
+            subject=schema.Subject.model_validate(
+                {"kind": None, **declared, "name": subject.spec.name, "options": dict(subject.options), "code": code}
             ),
             setting=self._setting(wire),
             results=tuple(results),
@@ -114,7 +114,8 @@ class Measurement:
 
     def _result(self, step: Step, outcomes: list[tuple[Case, Outcome]]) -> Result:
         missing = len(step.cases) - len(outcomes)
-        verdict = worst([*(outcome.verdict for _, outcome in outcomes), *(["not_measured"] * bool(missing))])
+        verdicts = [outcome.verdict for _, outcome in outcomes]
+        verdict = worst([*verdicts, "not_measured"] if missing else verdicts)
         alike = [(case, outcome) for case, outcome in outcomes if outcome.verdict == verdict]
         notes = {*step.notes, *(note for _, outcome in outcomes for note in outcome.notes)}
         reason = None

@@ -145,7 +145,7 @@ class Planner:
 
     def _jobs_of(self, probe: Probe) -> Iterator[Job]:
         subject, request = probe.subject, self.request
-        name = self.model and self.model.name
+        name = self.model.name if self.model else None
         if subject.declared is None:
             for world in self.worlds or (1,):
                 yield Job(subject, world, world > 1, self.geometry(world), name, ())

@@ -45,9 +45,9 @@ def on_loopback() -> bool:
 
 
 def _store() -> tuple[Any, str]:
-    import torch.distributed
+    from torch.distributed.rendezvous import rendezvous
 
-    store, _, _ = next(torch.distributed.rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
+    store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))
     return store, _KEY.format(attempt=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
 
 

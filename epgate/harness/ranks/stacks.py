@@ -30,5 +30,5 @@ def trace_of(error: BaseException) -> list[str]:
 def parse_dump(text: str) -> list[str]:
     """From faulthandler's text. The main thread comes last in it, and each thread's frames innermost first."""
     threads = [_FRAME.findall(part) for part in text.split("(most recent call first):")]
-    main = next((frames for frames in reversed(threads) if frames), [])
+    main: list[tuple[str, str, str]] = next((frames for frames in reversed(threads) if frames), [])
     return _keep([(file, int(line), function) for file, line, function in reversed(main)])
