@@ -73,6 +73,18 @@ def test_a_plain_sound_subject_passes(first_finding, subject):
     assert first_finding(subject) is None
 
 
+class OtherSlopeFormula(Loop):
+    """SiLU's derivative as silu + s (1 - silu) in FP32, as fused kernels have it."""
+
+    def activate(self, gate, up):
+        sigmoid, value = gate.detach().float().sigmoid(), silu(gate.detach().float())
+        return (value + (gate - gate.detach()) * (value + sigmoid * (1 - value))) * up
+
+
+def test_a_fused_kernels_form_of_the_derivative_passes(first_finding):
+    assert first_finding(OtherSlopeFormula, "gradients") is None
+
+
 class ScoreGradientScaled(Loop):
     def combine(self, outputs, shares, token, tokens):
         return super().combine(outputs, experts.with_gradient(shares, lambda grad: grad * 1.001), token, tokens)
