@@ -56,6 +56,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 def row_counts(geometry: Geometry, world: int, wanted: list[int], rng: np.random.Generator) -> Iterator[Ints]:
     """[E] for each call: experts get these numbers of rows, in as few calls as E and `max_tokens` allow."""
+    wanted = [count for count in wanted if count <= geometry.max_tokens * world]  # a failing case may be shrunk
     while wanted:
         fit = int((np.cumsum(wanted[: geometry.experts]) <= geometry.max_tokens * world).sum())
         counts = np.zeros(geometry.experts, np.int64)
