@@ -24,12 +24,17 @@ from epgate.oracles.experts import SATURATED, weighted_sum_slack
 
 FREE_ORDER_FAMILIES = ("lone", "ties", "below-one", "wide")  # the rest tell legal programs apart
 LONG_SUMS = (1032, 520, 2, 1)  # H, I, E, K: past the tile sizes at which partial sums are stored
+# H, I, E, K. A vectorised sum, torch's included, changes its order in a row's tail and over many slots.
+OTHER_ORDERS = {"ragged width": (136, 16, 32, 8), "many slots": (64, 16, 32, 20)}
 TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor core
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     for family in FREE_ORDER_FAMILIES if setting.declared.reduction == "any_order" else FAMILIES:
         yield own_case(setting, family, family=family)
+    if setting.declared.reduction != "any_order":
+        for label, sizes in OTHER_ORDERS.items():
+            yield setting.case(f"cancelling, {label}", None, fitted(setting, *sizes, 13), family="cancelling")
     if setting.geometry.hidden > 1:
         yield own_case(setting, "one rounding, to nearest", check="rounding")
     yield own_case(setting, "GEMM sums that cancel", check="accumulator")
