@@ -10,7 +10,7 @@ from epgate.subjects.protocols import Geometry
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(1, 3), (24, 8), (515, 2)])
 def test_wired_experts_agree_with_the_dense_fp64_layer(hidden, intermediate):
-    case = Case("", Geometry(hidden, 4, 2, intermediate, 5), Draw("balanced"))
+    case = Case("", Geometry(hidden, 4, 2, intermediate, 20), Draw("balanced"))
     scene = Scene(case, 2, 7, Declaration(kind="redundant"))
     experts = wired(scene)
     batch = wired_batch(scene, experts)
@@ -24,8 +24,8 @@ def test_wired_experts_agree_with_the_dense_fp64_layer(hidden, intermediate):
         assert reference.any()
         torch.testing.assert_close(exact.double(), reference, rtol=0, atol=1e-8)
 
-    same((batch.outputs(tokens, slots).view(10, 2, -1) * batch.weights[:, :, None]).sum(1), dense.out)
-    same(batch.row_grads(tokens, slots).view(10, 2, -1).double().sum(1), dense.d_x)
+    same((batch.outputs(tokens, slots).view(40, 2, -1) * batch.weights[:, :, None]).sum(1), dense.out)
+    same(batch.row_grads(tokens, slots).view(40, 2, -1).double().sum(1), dense.d_x)
     d_y = grad * batch.weights.view(-1, 1)
     for expert in dense.d_down:
         mine = ids.flatten() == expert
