@@ -13,9 +13,8 @@ from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import Trial
 
 # Far outside FP16 and FP8, on each side and for each input, and well inside FP32 for every product.
-# Gates stay below 2^24, past which `silu_slope` rightly promises nothing: usual forms of the derivative lose their 1.
 RANGES = {
-    "large values": Steps(x=2.0**20, gate=2.0**-3, up=2.0**17, down=2.0**-30, weights=2.0**17, grad=2.0**-30),
+    "large values": Steps(x=2.0**20, gate=2.0**4, up=2.0**17, down=2.0**-30, weights=2.0**17, grad=2.0**-30),
     "small values": Steps(x=2.0**-26, gate=2.0**32, up=2.0**-26, down=2.0**20, weights=2.0**-26, grad=2.0**20),
 }
 NAN, INF = float("nan"), float("inf")
