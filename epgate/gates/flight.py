@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ class Flight(ABC):
             out = self.trial.call("combine", function, *inputs.values())
         if not self.check.tensor("combine", "the output", out, self.own(self.batch.grad).shape, torch.bfloat16):
             raise Abandoned
-        self.out = out
+        self.out = cast(Tensor, out)
         self._check_output()
         self.keep("combine", "the output", out)
         self.check.output(out)
