@@ -6,21 +6,21 @@ import epgate
 
 UNGUARDED = """
 import epgate
-from my_transport import MyTransport
-class Mine(MyTransport): ...
+class Mine: ...
 epgate.run(Mine, worlds=1)
 """
 INTERRUPTS = """
 import os, signal, time
-from my_transport import MyTransport
-class Mine(MyTransport):
-    def combine(self, rows, handle):
+class Mine:
+    kind = "combine"
+    def __init__(self, geometry, device): ...
+    def combine(self, rows, slot_to_row, weights):
         os.kill(int(os.environ["CALLER"]), signal.SIGINT)
         time.sleep(600)
 if __name__ == "__main__":
     import epgate
     os.environ["CALLER"] = str(os.getpid())
-    epgate.run(Mine, worlds=1, gates="delivery")
+    epgate.run(Mine, gates="row-order")
     print("carried on")
 """
 

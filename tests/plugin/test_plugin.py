@@ -66,7 +66,7 @@ def outcomes(text):
 
 def test_the_manuals_example_reuses_ranks_and_measures_only_what_is_selected(user):
     user.copy_from_manual("test_gates.py")
-    code, text = user.pytest("-k", "world2 and delivery")
+    code, text = user.pytest("-k", "world2 and delivery", "-m", "epgate")
     assert code == 0, text
     assert (len(outcomes(text)), outcomes(text)["test_transport[world2-delivery-skewed]"]) == (9, "PASSED")
     assert "epgate: 1 receipt in" in text
@@ -79,15 +79,14 @@ def test_the_manuals_example_reuses_ranks_and_measures_only_what_is_selected(use
 
 
 def test_the_receipts_of_workers_add_up_to_an_admission(user):
-    user.write(
-        "tests/test_it.py", 'import epgate\ntest_it = epgate.gate_tests("my_transport.py:MyTransport", worlds=2)'
-    )
+    gates = '["delivery", "gradients", "sequence"]'
+    user.write("tests/test_it.py", f'import epgate\ntest_it = epgate.gate_tests("all-to-all", worlds=2, gates={gates})')
     code, text = user.pytest("-p", "xdist.plugin", "-n", "2")
     assert (code, "epgate: 2 receipts in" in text) == (0, True), text
-    code, text = user.verify("world = 2")
+    code, text = user.verify(f"world = 2\ngates = {gates}", "all-to-all")
     assert code == 0, text
     next((user.folder / ".epgate/receipts").iterdir()).unlink()
-    assert user.verify("world = 2")[0] == 3
+    assert user.verify(f"world = 2\ngates = {gates}", "all-to-all")[0] == 3
 
 
 def test_worlds_that_ran_on_different_workers_are_still_compared(user):
