@@ -75,6 +75,7 @@ def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Ba
         batch,
         weights=weights[torch.arange(len(batch.weights)) % WITNESS_TOKENS],
         outputs=fields.table(terms),
+        grad=fields.scaled(batch.grad, 2.0**-30) if family == "lone" else batch.grad,  # far below FP16
         row_grads=fields.table((terms.float() * weights.log2().floor().exp2().nan_to_num(1)[:, :, None]).bfloat16()),
     )
 

@@ -20,7 +20,8 @@ TOP_KS = (1, 2, 5, 9, 16, 17, 33)
 LOCAL_EXPERTS = (1, 3, 130, 260)
 NARROW = 16
 MOST_ELEMENTS = 2**25  # on one rank; only a subject that takes no narrow rows comes near it
-MOST_TOKENS_WITH_GRADIENTS = 300
+MOST_ROWS_WITH_GRADIENTS = 2**15 + 1
+MANY_WIDE_ROWS = {"max_tokens": 513, "hidden": 2049}  # a message of 6 MB, which may go in chunks
 
 
 def cases(setting: Setting) -> Iterator[Case]:
@@ -28,11 +29,11 @@ def cases(setting: Setting) -> Iterator[Case]:
     small = {"hidden": setting.width(NARROW), "top_k": min(3, limits.max_top_k or 3), "max_tokens": 5}
     small["experts"] = setting.experts(max(2 * world, 6))
 
-    def case(label: str, tokens: str = "even", /, **sizes: int) -> Iterator[Case]:
+    def case(label: str, tokens: str = "even", serving: bool = False, /, **sizes: int) -> Iterator[Case]:
         sizes = {**small, **sizes}
         most_rows = sizes["max_tokens"] * (world if setting.routing == "hot-expert" else sizes["top_k"])
         if most_rows * sizes["hidden"] <= MOST_ELEMENTS:
-            wants = BOTH if sizes["max_tokens"] <= MOST_TOKENS_WITH_GRADIENTS else ()
+            wants = () if serving or most_rows > MOST_ROWS_WITH_GRADIENTS + world else BOTH
             yield setting.case(label, sizes=sizes, tokens=tokens, wants=wants)
 
     if setting.routing == "hot-expert":
@@ -43,18 +44,24 @@ def cases(setting: Setting) -> Iterator[Case]:
         for tokens in sorted({geometry.max_tokens, setting.tokens(129)}):
             yield from case(f"every route on one rank, {tokens} tokens each", max_tokens=tokens, **roomy)
     elif setting.routing == "dropped-slots":
-        for tokens in sorted({setting.tokens(257), setting.tokens(1025)}):
-            yield from case(f"T={tokens}", max_tokens=tokens)
+        yield from case(f"T={setting.tokens(257)}", max_tokens=setting.tokens(257))
+        yield from case(f"T={setting.tokens(1025)}, no gradients", "even", True, max_tokens=setting.tokens(1025))
+        for top_k in sorted({1, min(TOP_KS[-1], limits.max_top_k or TOP_KS[-1])}):
+            yield from case(f"K={top_k}", top_k=top_k, max_tokens=9, experts=setting.experts(max(top_k, 2 * world)))
     elif setting.routing == "uneven":
         for tokens in sorted({setting.tokens(tokens) for tokens in TOKENS_ON_ONE_RANK}):
             top_k = small["top_k"] if tokens < 2**15 else 1
             yield from case(f"{tokens} tokens on one rank", "one", max_tokens=tokens, top_k=top_k)
+        hidden, tokens = setting.width(MANY_WIDE_ROWS["hidden"]), setting.tokens(MANY_WIDE_ROWS["max_tokens"])
+        yield from case("many wide rows on one rank", "one", True, hidden=hidden, max_tokens=tokens)
         yield from case("a few tokens in a large capacity", "few", max_tokens=setting.tokens(1000))
     else:
         for hidden in limits.widths or sorted({setting.width(hidden) for hidden in WIDTHS}):
             yield from case(f"H={hidden}", hidden=hidden)
         for tokens in sorted({*TOKENS, small["top_k"]}):  # with T = K or T = H, no shape shows a transpose
             yield from case(f"T={tokens}", max_tokens=tokens)
+        tokens = setting.tokens(300)
+        yield from case(f"T={tokens}, no gradients", "even", True, max_tokens=tokens)
         for top_k in sorted({min(top_k, limits.max_top_k or top_k) for top_k in TOP_KS}):
             yield from case(f"K={top_k}", top_k=top_k, experts=setting.experts(max(top_k, 2 * world)))
         if setting.declared.kind == "transport":

@@ -59,8 +59,9 @@ def explain_values(got: Tensor, want: Tensor, wrong: Tensor) -> str:
     """Shapes that any [n,m] result can have."""
     got, want = got.detach().cpu().double(), want.double()
     bad, good = got[wrong], want[wrong]
-    if (bad.isnan() & good.isfinite()).any():
-        return "NaN where a number is due: unwritten memory, padding, an inactive slot or another token was read"
+    if lost := int((bad.isnan() & good.isfinite()).sum()):
+        causes = "unwritten memory, padding, an inactive slot or another token was read, or something overflowed"
+        return f"NaN where a number is due, in {lost} of them: {causes}"
     if not good.any():
         return "Not zero, where an exact zero is due" if bad.any() else "Only the sign of zero differs"
     if not bad.any():
@@ -105,7 +106,7 @@ def _which_program(got: Tensor, slots: Slots, token: int) -> str:
     one = Slots(slots.terms[at], slots.weights[at], slots.ids[at], slots.ranks[at])
     fit = next((program for program in KNOWN if torch.equal(raw(program(one)), raw(got))), None)
     name = next((f' (reduction = "{name}")' for name, program in PROGRAMS.items() if program is fit), "")
-    return f", as from {fit}{name}" if fit else ""
+    return f", consistent with {fit}{name}" if fit else ""
 
 
 def _which_weights(got: Tensor, slots: Slots, token: int, loose: Tensor) -> str:

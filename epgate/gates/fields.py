@@ -126,5 +126,9 @@ def poisoned(inner: Field, every: int) -> Field:
     return field
 
 
+def scaled(inner: Field, factor: float) -> Field:
+    return lambda tokens, slots: inner(tokens, slots) * factor
+
+
 def positive(inner: Field) -> Field:
     return lambda tokens, slots: inner(tokens, slots).abs()

@@ -65,7 +65,8 @@ class Flight(ABC):
         self.dirty()
         with self.trial.unchanged("combine", **inputs):
             out = self.trial.call("combine", function, *inputs.values())
-        if not self.check.tensor("combine", "the output", out, self.own(self.batch.grad).shape, torch.bfloat16):
+        shape = len(self.mine), self.trial.geometry.hidden
+        if not self.check.tensor("combine", "the output", out, shape, torch.bfloat16):
             raise Abandoned
         self.out = cast(Tensor, out)
         self._check_output()

@@ -1,6 +1,7 @@
 """Are gradients right when other forward passes come before the backward, and under activation recompute?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from epgate.gates.trial import Trial
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    yield setting.case("two forwards, then their backwards", how="queued")
+    yield setting.case("three forwards, then their backwards", how="queued")
     yield setting.case("recompute", how="recompute", reentrant=False)
     if setting.routing == "balanced":
         yield setting.case("reentrant recompute", how="recompute", reentrant=True)
@@ -22,14 +23,18 @@ def cases(setting: Setting) -> Iterator[Case]:
 
 def run(trial: Trial) -> None:
     subject = trial.open()
-    flights = [new_flight(trial, subject, exact_batch(trial.scene.reseeded(step)), BOTH) for step in range(2)]
     if trial.params["how"] == "recompute":
-        flights[0].backward(_recomputed(flights[0], trial.params["reentrant"]))
+        flight = new_flight(trial, subject, exact_batch(trial.scene), BOTH)
+        flight.backward(_recomputed(flight, trial.params["reentrant"]))
         return
+    # Two of one shape and a shorter one, which come back in the order of neither a queue nor a stack.
+    shorter = replace(trial.case, geometry=replace(trial.geometry, max_tokens=-(-trial.geometry.max_tokens // 2)))
+    scenes = [trial.scene.reseeded(step, case) for step, case in enumerate((trial.case, trial.case, shorter))]
+    flights = [new_flight(trial, subject, exact_batch(scene), BOTH) for scene in scenes]
     for flight in flights:
         flight.dispatch()
         flight.combine()
-    for flight in flights:
+    for flight in (flights[1], flights[0], flights[2]):
         flight.backward()
         flight.recheck()
 

@@ -9,7 +9,7 @@ from epgate.gates import fields
 from epgate.gates.batch import Batch, random_batch
 from epgate.gates.case import Case, Scene, Setting
 from epgate.gates.flight import BOTH
-from epgate.gates.round_trip import fly_unless_refused, new_flight, round_trip
+from epgate.gates.round_trip import fly_unless_refused, gradients_if_any, new_flight, round_trip
 from epgate.gates.trial import Trial
 
 POISON_EVERY = 5
@@ -60,6 +60,7 @@ def batch(scene: Scene) -> Batch:
 
 def run(trial: Trial) -> None:
     if trial.params["poison"].endswith("weights"):
-        fly_unless_refused(new_flight(trial, trial.open(), batch(trial.scene)))
+        wants = gradients_if_any(trial) if trial.params["poison"] == "inactive weights" else ()
+        fly_unless_refused(new_flight(trial, trial.open(), batch(trial.scene), wants))
     else:
         round_trip(trial, batch(trial.scene))

@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from epgate.gates.batch import Batch
 from epgate.gates.combine_flight import CombineFlight
 from epgate.gates.flight import BOTH, Flight
@@ -44,4 +46,5 @@ def round_trip(trial: Trial, batch: Batch) -> None:
     flight = new_flight(trial, trial.open(), batch, wants)
     if isinstance(flight, CombineFlight):
         flight.layout = trial.params.get("layout", flight.layout)
-    fly(flight)
+    with torch.set_grad_enabled(bool(wants)):  # a server's path may be another than a trainer's
+        fly(flight)

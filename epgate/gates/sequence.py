@@ -25,9 +25,9 @@ DELAY_SECONDS = 0.03
 
 def cases(setting: Setting) -> Iterator[Case]:
     # A GPU's races need real row sizes to show. On the CPU these would only cost time.
-    hidden = setting.geometry.hidden if setting.device == "cuda" else setting.width(min(setting.geometry.hidden, 32))
+    small = {"hidden": setting.width(min(setting.geometry.hidden, 32)), "top_k": min(setting.geometry.top_k, 4)}
     rounds = ROUNDS[setting.declared.kind] + setting.soak
-    yield setting.case(f"{rounds} rounds", sizes={"hidden": hidden}, rounds=rounds)
+    yield setting.case(f"{rounds} rounds", sizes=small if setting.device == "cpu" else {}, rounds=rounds)
 
 
 class _Buffers:

@@ -24,6 +24,7 @@ SHAPES = (
     (16, 8, 1032, 2, 48),
     (16, 8, 40, 33, 40),
     (16, 8, 1, 1, 1),
+    (33, 17, 2, 1, 600),
 )
 ROWS = (1, 2, 7, 8, 9, 0, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513, 1025)
 # Past what FP16 counts, then past 16-bit indices of either sign.
@@ -50,6 +51,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         if sum(counts) <= most and sum(counts) * sizes["hidden"] <= MOST_VALUES:
             label = f"{max(counts)} rows for one expert"
             yield setting.case(label, None, sizes, rows=list(counts), forward_only=max(counts) > 2**15)
+    if setting.declared.limits.inactive_slots:
+        yield setting.case("inactive slots among many tokens", Draw("dropped-slots"), small(setting, -(-1025 // world)))
     if world > 1:
         yield own_case(setting, "the whole world's tokens on one rank", Draw("hot-expert"), one_rank=True)
 

@@ -123,6 +123,15 @@ class SixteenBitRows(TreeSum):
         return super().sum(rows, torch.where(slot_to_row < 0, slot_to_row, slot_to_row % 2**16), weights)
 
 
+@fault("boundaries")
+class BackwardGridTooShort(Combine):
+    """Its backward kernel is launched for at most 512 tokens."""
+
+    def sum(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
+        out = super().sum(rows, slot_to_row, weights)
+        return torch.cat([out[:512], out[512:].detach()])
+
+
 @fault("sequence")
 class OutputBufferReused(Combine):
     """Returns its results in two buffers, taking turns."""

@@ -184,3 +184,24 @@ class RecomputeLaysOutAnew(Transport):
     def combine(self, rows: Tensor, handle: Any) -> Tensor:
         route, flip = handle
         return super().combine(rows.flip(0) if flip else rows, route)
+
+
+@fault("microbatches")
+class BackwardStateInAQueue(Transport):
+    """Takes each backward pass for that of its oldest forward pass."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.waiting: list[Tensor] = []
+
+    def sum(self, rows: Tensor, route: Route) -> Tensor:
+        out = super().sum(rows, route)
+        if out.requires_grad:
+            self.waiting.append(route.weights.detach().clone())
+            out.register_hook(lambda _: self._restore(route))
+        return out
+
+    def _restore(self, route: Route) -> None:
+        oldest = self.waiting.pop(0)
+        if oldest.shape == route.weights.shape:
+            route.weights.data.copy_(oldest)
