@@ -29,6 +29,7 @@ def choose(device: str, rank: int, nodes: list[str], loopback: bool) -> torch.de
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME")
         os.environ.update(dict.fromkeys(names, "lo0" if sys.platform == "darwin" else "lo"))
     if device == "cpu":
+        process.keep_to_one_core(local_rank, local_world)
         process.poison_allocations()
         return torch.device("cpu")
     gpus = torch.cuda.device_count()

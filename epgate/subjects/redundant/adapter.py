@@ -17,7 +17,7 @@ from epgate.subjects.protocols import REFUSALS, Geometry
 from epgate.subjects.redundant import swiglu
 from epgate.subjects.redundant.buffer import Buffer, Expert, Layout, Rows, Storage
 from epgate.subjects.redundant.contract import Traits, check_settings, check_weights
-from epgate.subjects.redundant.direct import DirectPeers
+from epgate.subjects.transports.peers import Peers
 from epgate.subjects.transports.routes import check_dispatch
 
 _UPDATED = "online weight updates are not supported while copies are cached; load the weights again"
@@ -73,7 +73,7 @@ class Adapter(ABC):
         **settings: object,
     ) -> None:
         check_settings(settings)
-        self.peers, self.geometry = DirectPeers(group, device), geometry
+        self.peers, self.geometry = Peers(group, device), geometry
         if geometry.experts < 1 or geometry.experts % self.peers.world:
             raise ValueError(f"{geometry.experts} experts cannot be shared evenly among {self.peers.world} ranks")
         count = _positive("slots", geometry.experts // self.peers.world if slots is None else slots)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.redundant.buffer import Expert, Layout, Rows, Storage
-from epgate.subjects.redundant.direct import DirectPeers
 from epgate.subjects.redundant.planner import Plan, balance
 from epgate.subjects.transports.routes import Handle, RouteMover
 
@@ -36,7 +35,7 @@ class DistributedBuffer:
         self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device, slots: int, padding: int
     ) -> None:
         self.mover = RouteMover(group, geometry, device)
-        self.peers = self.mover.peers = DirectPeers(group, device)
+        self.peers = self.mover.peers
         self.geometry, self.slots, self.padding = geometry, slots, padding
         self.local = geometry.experts // self.peers.world
         self.first = self.peers.rank * self.local

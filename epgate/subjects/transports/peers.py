@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from epgate.subjects.kernels.arguments import resolved
 
 _TEXT_BYTES = 512
+_TAG = 0x4550  # apart from the caller's own messages on this group
 
 
 class PeerRefusal(ValueError):
@@ -64,10 +65,14 @@ class Peers:
             table = mine.new_empty(self.world * len(mine), device=self.device)
             dist.all_gather_into_tensor(table, mine.to(self.device), self.group)
             return table.cpu().view(self.world, -1)
-        # Through one rank: 2R messages, where gloo's own all-gather and all-to-all send R squared.
+        # Through one rank: 2R single messages. gloo's all-gather sends R squared, and its gather is slow.
         table = mine.new_empty(self.world, len(mine))
-        dist.gather(mine, list(table.unbind()) if self.rank == 0 else None, group=self.group, group_dst=0)
-        dist.broadcast(table, group=self.group, group_src=0)
+        if self.rank:
+            self._exchange(send=[(0, mine)], receive=[(0, table)])
+        else:
+            table[0] = mine
+            self._exchange(receive=enumerate(table.unbind()[1:], start=1))
+            self._exchange(send=((rank, table) for rank in range(1, self.world)))
         return table
 
     def move(self, parts: Sequence[Tensor], send: list[int], receive: list[int]) -> list[Tensor]:
@@ -87,6 +92,21 @@ class Peers:
             for place, column in zip(places, arrived.split(widths, dim=1), strict=True):
                 place.copy_(column)
         return moved
+
+    def move_few(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
+        """As `move`, for contiguous rows that go to few ranks and never to this one."""
+        if self.device.type != "cpu":
+            return self.move([rows], send, receive)[0]
+        arrived = rows.new_empty(sum(receive), *rows.shape[1:])
+        self._exchange(enumerate(rows.split(send)), enumerate(arrived.split(receive)))
+        return arrived
+
+    def _exchange(self, send: Iterable[tuple[int, Tensor]] = (), receive: Iterable[tuple[int, Tensor]] = ()) -> None:
+        group = self.group
+        pending = [dist.irecv(part, group=group, tag=_TAG, group_src=rank) for rank, part in receive if part.numel()]
+        pending += [dist.isend(part, group=group, tag=_TAG, group_dst=rank) for rank, part in send if part.numel()]
+        for work in filter(None, pending):
+            work.wait()
 
     def _all_texts(self, text: str) -> list[str]:
         padded = text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")
