@@ -50,7 +50,7 @@ def cost(command: list[str], folder: str) -> Cost:
         process = psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
         while True:
             try:
-                code = process.wait(1.0)
+                code = process.wait(3.0)  # looking at memory takes a tenth of a second
                 break
             except psutil.TimeoutExpired:
                 peak = max(peak, memory(process))

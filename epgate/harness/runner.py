@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -14,10 +14,9 @@ from epgate.harness.errors import Exit, UsageError
 from epgate.harness.junit import write_junit
 from epgate.harness.measurement import Measurement
 from epgate.harness.ranks.cluster import HostLost
-from epgate.harness.report import progress_of, show_done, show_matrix, show_problems
+from epgate.harness.report import progress_of, show_matrix, show_problems
 from epgate.harness.request import Request, command_line
 from epgate.harness.session import Report, Session
-from epgate.harness.side_lane import SideLane
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -63,22 +62,14 @@ def run_request(request: Request, console: Console, junit: Path | None = None) -
             session.cluster.close(code)
 
 
-def _measure(session: Session, console: Console) -> None:
-    jobs = session.plan()
-    with closing(SideLane(session, jobs)) as side:
-        for job in filter(side.claim, jobs):
+def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
+    stopped, saved = "a fault in epgate stopped the run", []
+    try:
+        for job in session.plan():
             with progress_of(job, console) as advance:
                 for step in job.steps:
                     session.measure(job, step, advance)
                 session.rest()
-        for job, seconds in side.finished():
-            show_done(job, sum(result.cases for result in session.measurements[job].results.values()), seconds, console)
-
-
-def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
-    stopped, saved = "a fault in epgate stopped the run", []
-    try:
-        _measure(session, console)
         stopped = ""
         # One saved case a subject, from its smallest world.
         failing = [measured for measured in session.measurements.values() if measured.failures]

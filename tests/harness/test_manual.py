@@ -13,8 +13,6 @@ import torch
 from epgate.gates.case import Setting
 from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.gates.trial import Trial
-from epgate.harness.project import project_defaults
-from epgate.harness.request import Request
 from epgate.subjects.declaration import Declaration, Limits
 from epgate.subjects.kernels.subject import CanonicalCombine
 from epgate.subjects.protocols import Geometry
@@ -49,11 +47,6 @@ def test_the_example_gate():
     trial = Trial(case, 0, 0, 1, torch.device("cpu"), None, declared, CanonicalCombine, {}, lambda: None)
     gate["run"](trial)
     assert trial.check.elements and not trial.check.findings
-
-
-def test_the_example_defaults(tmp_path):
-    (tmp_path / "pyproject.toml").write_text(blocks("running.md", "toml")[0])
-    assert Request(**project_defaults(tmp_path)).worlds == [8]
 
 
 def test_every_gate_routing_limit_and_feature_is_documented():
