@@ -16,7 +16,6 @@ from epgate.subjects.kernels.combine import canonical_combine_v1
 topk_idx_t = torch.int64
 WORLDS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
-EVENTS = []  # what this process asked of the imitation, for tests to read
 
 
 def need(holds, what):
@@ -73,13 +72,11 @@ class Buffer:
         self.alive, self.pending, self.layout = True, False, None
         self.shuffler = random.Random(self.rank)
         dist.barrier(group)
-        EVENTS.append(("create", low_latency_mode))
 
     def destroy(self):
         need(self.explicit and self.alive, "destroy needs explicitly_destroy, and works once")
         dist.barrier(self.group)
         self.alive = False
-        EVENTS.append(("destroy", self.low_latency))
 
     @staticmethod
     def get_dispatch_config(num_ranks):
@@ -192,7 +189,6 @@ class Buffer:
         if ids is not None:
             foreign = ids // local != self.rank
             ids, weights = (ids % local).masked_fill(foreign, -1), weights.masked_fill(foreign, 0.0)
-        EVENTS.append(("dispatch", len(tokens)))
         event = self._finish([rows, scales, ids, weights], **timing)
         return (
             rows if scales is None else (rows, scales),
@@ -220,7 +216,6 @@ class Buffer:
             out += node.bfloat16().float()
         out = out.bfloat16()
         sums = None if weights is None else torch.zeros(len(out), weights.shape[1]).index_add_(0, tokens, weights)
-        EVENTS.append(("combine", len(x)))
         return out, sums, self._finish([out, sums], **timing)
 
     def clean_low_latency_buffer(self, tokens, hidden, experts):

@@ -6,8 +6,8 @@ from epgate.gates.case import Case, Draw, Setting
 from epgate.gates.experts import boundaries, gradients, problem
 from epgate.gates.experts.sizes import own_case
 from epgate.subjects.declaration import Declaration
-from epgate.subjects.faults.experts import with_gradient
 from epgate.subjects.faults.experts_sound import Loop
+from epgate.subjects.faults.hooks import with_gradient
 from epgate.subjects.protocols import Geometry
 
 DEEPSEEK = Geometry(hidden=7168, experts=256, top_k=8, intermediate=2048, max_tokens=24)

@@ -7,6 +7,7 @@ from torch.nn.functional import one_hot, silu
 import epgate
 from epgate.subjects.faults import experts, wgrad
 from epgate.subjects.faults.experts_sound import Loop
+from epgate.subjects.faults.hooks import with_gradient
 
 
 class Careful:
@@ -87,12 +88,12 @@ def test_a_fused_kernels_form_of_the_derivative_passes(first_finding):
 
 class ScoreGradientScaled(Loop):
     def combine(self, outputs, shares, token, tokens):
-        return super().combine(outputs, experts.with_gradient(shares, lambda grad: grad * 1.001), token, tokens)
+        return super().combine(outputs, with_gradient(shares, lambda grad: grad * 1.001), token, tokens)
 
 
 class NaNGradientHidden(Loop):
     def gather(self, x, token):
-        return experts.with_gradient(super().gather(x, token), torch.nan_to_num)
+        return with_gradient(super().gather(x, token), torch.nan_to_num)
 
 
 class DetachedWhenIdle(Loop):

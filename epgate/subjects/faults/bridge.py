@@ -145,7 +145,7 @@ class ShapeCachedByAddress(BridgeExperts):
     bridge_class = _StaleShape
 
 
-class _StaleWeight(_Remembering):
+class _StaleWeight(Bridge):
     def gated(self, x: Tensor, ids: Tensor, scores: Tensor, w_gate_up: Tensor, *rest: Any, **options: Any) -> Metadata:
         view = vars(w_gate_up).setdefault("prepared_view", w_gate_up.detach())
         return super().gated(x, ids, scores, view, *rest, **options)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from epgate.subjects.faults import fault
 from epgate.subjects.faults.combines import Combine, TreeSum
+from epgate.subjects.faults.hooks import with_gradient
 from epgate.subjects.kernels.delivery import admit_delivery
 
 
@@ -60,9 +61,7 @@ class GradientsToRowZero(Combine):
     """Stores every row's gradient to row 0."""
 
     def sum(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
-        rows = rows.view_as(rows)
-        if rows.requires_grad:
-            rows.register_hook(lambda grad: torch.cat([grad[-1:], torch.zeros_like(grad[1:])]))
+        rows = with_gradient(rows, lambda grad: torch.cat([grad[-1:], torch.zeros_like(grad[1:])]))
         return super().sum(rows, slot_to_row, weights)
 
 
@@ -71,9 +70,7 @@ class Bf16WeightGradient(TreeSum):
     """Rounds the routing weights' gradient to BF16."""
 
     def sum(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
-        weights = weights.view_as(weights)
-        if weights.requires_grad:
-            weights.register_hook(lambda grad: grad.bfloat16().float())
+        weights = with_gradient(weights, lambda grad: grad.bfloat16().float())
         return super().sum(rows, slot_to_row, weights)
 
 

@@ -1,21 +1,12 @@
 """Faults in the experts' forward and backward passes."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
 from epgate.subjects.faults import fault
 from epgate.subjects.faults.experts_sound import Loop, MainGradLoop
-
-
-def with_gradient(values: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """The same values, whose gradient is changed on its way back."""
-    values = values.view_as(values)
-    if values.requires_grad:
-        values.register_hook(change)
-    return values
+from epgate.subjects.faults.hooks import with_gradient
 
 
 def rounded(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""FP8 dispatch over all-to-all: three sound wires, and the usual ways to get a scale wrong."""
+"""FP8 dispatch over all-to-all: a sound wire, and the usual ways to get a scale wrong."""
 
 from typing import Any
 
@@ -41,11 +41,6 @@ class FloatScales:
 
 class PowerScales(FloatScales):
     wire = "fp8_pow2"
-
-
-class PackedScales(FloatScales):
-    wire = "fp8_ue8m0"
-    limits = {"backward": False, "width_multiple": 4 * GROUP}
 
 
 def _groups(x: Tensor) -> Tensor:
@@ -127,7 +122,6 @@ class WordsPackedBackwards(FloatScales):
     """The first group's exponent goes into a word's highest byte."""
 
     wire = "fp8_ue8m0"
-    limits = {"backward": False, "width_multiple": GROUP}
 
     def cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
         data, scales = quantise(x, "fp8_pow2")

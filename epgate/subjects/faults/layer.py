@@ -3,14 +3,9 @@
 from torch import Tensor
 
 from epgate.subjects.faults import fault
-from epgate.subjects.faults.experts import (
-    MainGradOverwritten,
-    RoutesCachedByAddress,
-    SplitKInArrivalOrder,
-    rounded,
-    with_gradient,
-)
+from epgate.subjects.faults.experts import MainGradOverwritten, RoutesCachedByAddress, SplitKInArrivalOrder, rounded
 from epgate.subjects.faults.experts_sound import LoopOnRanks
+from epgate.subjects.faults.hooks import with_gradient
 
 
 @fault("forward")

@@ -16,6 +16,8 @@ from epgate.subjects.redundant.distributed import DistributedBuffer
 from epgate.subjects.redundant.planner import Plan
 from epgate.subjects.redundant.subject import RedundantExperts
 
+Dispatched = tuple[Tensor, Tensor, Tensor, Batch]
+
 
 class OverBuffer(RedundantExperts):
     """The production adapter over another buffer."""
@@ -145,7 +147,7 @@ class DivertedByDeepEPSetting(RedundantExperts):
 class ListsIdleSlots(RedundantExperts):
     """Lists expert 0, not -1, for a slot that it does not use."""
 
-    def dispatch(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    def dispatch(self, *arguments: Any) -> Dispatched:
         rows, cu_seqlens, experts_to_copy, handle = super().dispatch(*arguments)
         return rows, cu_seqlens, experts_to_copy.clamp(min=0), handle
 
@@ -154,7 +156,7 @@ class ListsIdleSlots(RedundantExperts):
 class OmitsUsedSlot(RedundantExperts):
     """Leaves its first replica out of experts_to_copy, though that slot's group has rows."""
 
-    def dispatch(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    def dispatch(self, *arguments: Any) -> Dispatched:
         rows, cu_seqlens, experts_to_copy, handle = super().dispatch(*arguments)
         experts_to_copy[0] = -1
         return rows, cu_seqlens, experts_to_copy, handle
@@ -164,7 +166,7 @@ class OmitsUsedSlot(RedundantExperts):
 class SegmentsPastCapacity(RedundantExperts):
     """Sizes its buffer for the routes and one block of padding, though every group is padded."""
 
-    def dispatch(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    def dispatch(self, *arguments: Any) -> Dispatched:
         rows, cu_seqlens, experts_to_copy, handle = super().dispatch(*arguments)
         capacity = self.geometry.max_tokens * self.geometry.top_k + self.buffer.padding
         return rows[:capacity], cu_seqlens, experts_to_copy, handle
@@ -174,7 +176,7 @@ class SegmentsPastCapacity(RedundantExperts):
 class LosesFirstRoute(RedundantExperts):
     """Clears one row too many, so a rank's first route turns into padding."""
 
-    def dispatch(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Batch]:
+    def dispatch(self, *arguments: Any) -> Dispatched:
         rows, cu_seqlens, experts_to_copy, handle = super().dispatch(*arguments)
         rows[:1] = 0
         return rows, cu_seqlens, experts_to_copy, handle

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.faults import fault
+from epgate.subjects.faults.redundant import Dispatched
 from epgate.subjects.redundant import swiglu
 from epgate.subjects.redundant.adapter import Batch, Layer
 from epgate.subjects.redundant.buffer import Expert, Layout, Rows
 from epgate.subjects.redundant.subject import RedundantExperts
-
-Dispatched = tuple[Tensor, Tensor, Tensor, Batch]
 
 
 @fault("swiglu")

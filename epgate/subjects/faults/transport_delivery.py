@@ -1,14 +1,10 @@
 """Transports that bring the wrong rows, or take input that they should refuse."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from epgate.subjects.faults import fault
-from epgate.subjects.faults.transports import Route, Transport
-
-Sent = tuple[Tensor, Tensor, Any]
+from epgate.subjects.faults.transports import Route, Sent, Transport
 
 
 @fault("delivery")

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from epgate.subjects.faults import fault
 from epgate.subjects.faults.combines import in_turn, products
-from epgate.subjects.faults.transports import PartialSums, Route, Transport
-
-Sent = tuple[Tensor, Tensor, Any]
+from epgate.subjects.faults.hooks import with_gradient
+from epgate.subjects.faults.transports import PartialSums, Route, Sent, Transport
 
 
 @fault("arithmetic")
@@ -58,10 +57,7 @@ class InputGradientAveraged(Transport):
     """Divides the gradient of x by the world size."""
 
     def send(self, x: Tensor, route: Route) -> Sent:
-        x = x.view_as(x)
-        if x.requires_grad:
-            x.register_hook(lambda grad: grad / self.world)
-        return super().send(x, route)
+        return super().send(with_gradient(x, lambda grad: grad / self.world), route)
 
 
 @fault("gradients")

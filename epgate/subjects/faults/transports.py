@@ -13,6 +13,8 @@ from epgate.subjects.kernels.combine import canonical_combine_v1
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
 
+Sent = tuple[Tensor, Tensor, Any]
+
 
 class Exchange(torch.autograd.Function):
     @staticmethod
@@ -58,7 +60,7 @@ class Transport:
         self.rank, self.world = group.rank(), group.size()
         self.calls = 0
 
-    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Sent:
         check_dispatch(self.geometry, self.device, x, expert_ids, weights)
         self.calls += 1
         return self.send(x, self.plan(expert_ids, weights))
@@ -66,7 +68,7 @@ class Transport:
     def plan(self, ids: Tensor, weights: Tensor) -> Route:
         return Route(ids, weights, ids // (self.geometry.experts // self.world), self.world)
 
-    def send(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor, Any]:
+    def send(self, x: Tensor, route: Route) -> Sent:
         ones = [1] * self.world
         route.receive = exchange(torch.tensor(route.send, device=self.device), ones, ones, self.group).tolist()
         rows = exchange(x[route.order // self.geometry.top_k], route.send, route.receive, self.group)
@@ -86,7 +88,7 @@ class PaddedAndShuffled(Transport):
 
     features = ("in-flight",)
 
-    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Any]:
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Sent:
         rows, experts, route = super().dispatch(x, expert_ids, weights)
         total = len(rows) // 16 * 16 + 32
         # Seeded by the routing, so that a recompute lays the rows out as the forward pass did.
