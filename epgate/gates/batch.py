@@ -15,6 +15,7 @@ from epgate.gates.case import Scene
 from epgate.gates.fields import Field
 from epgate.gates.routing import Routes, route
 from epgate.gates.witnesses import witnesses
+from epgate.subjects.protocols import Geometry
 
 WITNESS_TOKENS = 13  # a prime, so that each one meets every position on some rank
 
@@ -64,13 +65,17 @@ def exact_batch(scene: Scene, routes: Routes | None = None) -> Batch:
     )
 
 
-def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Batch:
-    batch = random_batch(scene, routes)
-    geometry = scene.case.geometry
+def witness_tokens(family: str, geometry: Geometry, seed: int) -> tuple[Tensor, Tensor]:
+    """BF16 terms [T,K,H] and FP32 weights [T,K], for T = `WITNESS_TOKENS`."""
     # Crafting is dearer than hashing, so a wide row repeats a narrower pattern, of a length that no tile divides.
     width = min(geometry.hidden, 509)
-    terms, weights = witnesses(family, WITNESS_TOKENS, geometry.top_k, width, scene.seed)
-    terms = terms[:, :, torch.arange(geometry.hidden) % width]
+    terms, weights = witnesses(family, WITNESS_TOKENS, geometry.top_k, width, seed)
+    return terms[:, :, torch.arange(geometry.hidden) % width], weights
+
+
+def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Batch:
+    batch = random_batch(scene, routes)
+    terms, weights = witness_tokens(family, scene.case.geometry, scene.seed)
     return replace(
         batch,
         weights=weights[torch.arange(len(batch.weights)) % WITNESS_TOKENS],

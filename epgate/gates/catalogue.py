@@ -147,8 +147,8 @@ GATES = [
 ]
 # fmt: on
 
-# Those with gates of their own, and those that make other gates stricter.
-FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients", "main-grad"}
+# Those with gates of their own, and one that only makes other gates stricter.
+FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients"}
 
 
 @dataclass(frozen=True)

@@ -132,12 +132,6 @@ class Flight(ABC):
         """The slots, with the ids that the subject can order them by."""
         return self.slots
 
-    def name(self, token: int) -> str:
-        """A token of the world, as its owner numbers it."""
-        ends = np.cumsum(self.batch.routes.counts)
-        rank = int(np.searchsorted(ends, token, side="right"))
-        return f"token {token - self.batch.routes.span(rank).start} of rank {rank}"
-
     def compare(
         self,
         stage: str,
@@ -166,7 +160,8 @@ class Flight(ABC):
         oracle = gradients.canonical_row_gradient if self.canonical_gradients else gradients.row_gradient
 
         def where(at: tuple[int, ...]) -> str:
-            return f"{self.name(tokens[at[0]])}, column {at[1]}, expert {self.ids[tokens[at[0]], slots[at[0]]]}"
+            token, slot = tokens[at[0]], slots[at[0]]
+            return f"{self.batch.routes.name(token)}, column {at[1]}, expert {self.ids[token, slot]}"
 
         self.compare("backward", "the gradient of an expert's output", got, oracle(grad, weights), where)
 

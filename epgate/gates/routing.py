@@ -21,6 +21,16 @@ class Routes:
         start = int(self.counts[:rank].sum())
         return slice(start, start + int(self.counts[rank]))
 
+    def name(self, token: int) -> str:
+        """A token of the world, as its owner numbers it."""
+        rank = int(self.counts.cumsum().searchsorted(token, side="right"))
+        return f"token {token - self.span(rank).start} of rank {rank}"
+
+
+def dealt(ids: Ints, world: int) -> Routes:
+    """These tokens, shared evenly among the ranks."""
+    return Routes(ids, np.array([len(part) for part in np.array_split(ids, world)], dtype=np.int64))
+
 
 @dataclass(frozen=True)
 class _Request:
@@ -147,7 +157,7 @@ def route(draw: Draw, geometry: Geometry, world: int, seed: int, *, inactive_slo
     request = _Request(np.random.default_rng([seed, draw.number]), geometry, world, draw.number)
     if draw.ids is not None:
         ids = np.array(draw.ids, dtype=np.int64).reshape(-1, geometry.top_k)[: world * geometry.max_tokens]
-        routes = Routes(ids, np.array([len(part) for part in np.array_split(ids, world)], dtype=np.int64))
+        routes = dealt(ids, world)
     elif draw.load is not None:
         routes = request.sample(request.full, np.array(draw.load, dtype=np.float64))
     else:

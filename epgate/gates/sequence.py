@@ -71,7 +71,7 @@ def run(trial: Trial) -> None:
         flight.earlier = kept[-1] if kept else None
         if not wants:
             flight.present = buffers
-        # Now and then one rank falls behind, at each point of a round in turn, while the others press on.
+        # Now and then one rank falls behind, before dispatch or before combine, while the others press on.
         late = trial.world > 1 and step % 7 == 0 and step // 7 % trial.world == trial.rank
         for point, stage in enumerate((flight.dispatch, flight.combine, *([flight.backward] if wants else []))):
             if late and point == step // 7 % 2:

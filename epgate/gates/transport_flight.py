@@ -133,7 +133,7 @@ class TransportFlight(Flight):
             labels.tolist(),
             self._encoded(everyone),
             list(zip(tokens.tolist(), due_experts.tolist(), strict=True)),
-            [self.name(token) for token in range(len(everyone))],
+            [self.batch.routes.name(token) for token in range(len(everyone))],
             earlier._encoded(np.arange(len(earlier.ids))) if earlier else None,
         )
         self.check.fail("dispatch", problem)

@@ -69,18 +69,6 @@ def as_sent(wire: str, x: Tensor) -> Tensor:
     return _decoded(codes.flatten(1)[:, : x.shape[1]].view(torch.float8_e4m3fn), scales)
 
 
-def name_column(wire: str, hidden: int, column: int) -> str:
-    """A place in `encode`'s form."""
-    if wire == "bf16":
-        return f"column {column}"
-    if column < hidden:
-        return f"the E4M3 code of column {column}"
-    if wire == "fp8_ue8m0":
-        return f"the exponent byte of group {column - hidden}"
-    group, byte = divmod(column - hidden, 4)
-    return f"byte {byte} of the scale of group {group}"
-
-
 def _grouped(rows: Tensor) -> Tensor:
     groups = -(-rows.shape[1] // fp8.GROUP)
     return torch.nn.functional.pad(rows, (0, groups * fp8.GROUP - rows.shape[1])).reshape(len(rows), groups, fp8.GROUP)

@@ -17,11 +17,10 @@ class Project:
 
     def __init__(self, folder):
         self.folder = folder
-        self.command = [sys.executable, str(ROOT / "run_gates.py")]
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("EPGATE")}
 
     def start(self, *words, launcher=()):
-        command = [sys.executable, *launcher, self.command[1], *map(str, words)]
+        command = [sys.executable, *launcher, str(ROOT / "run_gates.py"), *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from epgate.gates.case import Case, Draw, Setting
-from epgate.gates.experts.bench import DIFFERENTIABLE, EXPERT_WEIGHTS, Bench, Call
-from epgate.gates.experts.problem import Problem, dealt
+from epgate.gates.experts.bench import Bench, Call
+from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import fitted
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.routing import route
+from epgate.gates.routing import dealt, route
 from epgate.gates.trial import Trial
+from epgate.oracles.experts import EXPERT_WEIGHTS
 
 TOKENS = 24
 BLOCKED_CYCLES = 2 * 10**9  # about a second of a GPU's clock
@@ -40,16 +41,9 @@ def _problem(bench: Bench, number: int, tokens: int = TOKENS) -> Problem:
     return whole_problem(bench.geometry, dealt(ids[:tokens], 1), seed)
 
 
-def _finish(call: Call) -> None:
-    call.forward()
-    if call.wants:
-        call.backward()
-    call.judge()
-
-
 def _call(bench: Bench, number: int, tokens: int = TOKENS) -> Call:
     bench.check.step = number
-    return Call(bench, _problem(bench, number, tokens), DIFFERENTIABLE if bench.trial.declared.limits.backward else ())
+    return Call(bench, _problem(bench, number, tokens), bench.gradients_if_any())
 
 
 def _poison(*tensors: Tensor) -> None:
@@ -62,7 +56,7 @@ def _reallocated(bench: Bench) -> None:
     kept = []
     for number in range(4):
         call = _call(bench, number)
-        _finish(call)
+        call.solve()
         _poison(*call.inputs.values(), call.grad)
         # Held memory forces new addresses on the next round, and freed memory invites the old ones.
         if number % 2 == 0:
@@ -83,13 +77,13 @@ def _reshaped(bench: Bench) -> None:
             pool = pools.setdefault(name, tensor.new_empty(room))
             _poison(pool)
             call.inputs[name] = pool[: tensor.numel()].view(tensor.shape).copy_(tensor).detach()
-        _finish(call)
+        call.solve()
 
 
 def _moved_weight(bench: Bench) -> None:
     """The same tensor objects throughout, as when a sharded optimizer gathers them again."""
     first = _call(bench, 0)
-    _finish(first)
+    first.solve()
     abandoned = []
     for number in range(1, 4):
         call = _call(bench, number)
@@ -104,7 +98,7 @@ def _moved_weight(bench: Bench) -> None:
             weight.grad = None
             vars(weight).pop("main_grad", None)
             call.inputs[name] = weight
-        _finish(call)
+        call.solve()
 
 
 def _microbatches(bench: Bench) -> None:
@@ -120,9 +114,9 @@ def _microbatches(bench: Bench) -> None:
 
 
 def _thread(bench: Bench) -> None:
-    _finish(_call(bench, 0))
+    _call(bench, 0).solve()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(_finish, _call(bench, 1)).result()
+        pool.submit(_call(bench, 1).solve).result()
 
 
 def _stream(bench: Bench) -> None:
@@ -132,13 +126,13 @@ def _stream(bench: Bench) -> None:
     # Loading a kernel or growing a stream's memory pool may wait for the whole device, so those come first.
     for number, stream in enumerate((first, second, second)):
         with torch.cuda.stream(stream):
-            _finish(_call(bench, number))
+            _call(bench, number).solve()
     with torch.cuda.stream(second):
         call = _call(bench, 3)
         for stream in (default, first):
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(BLOCKED_CYCLES)
-        _finish(call)
+        call.solve()
     if first.query():
         bench.trial.notes.add("the call outlasted the blocked streams, so a launch on one of them could go unseen")
     torch.cuda.synchronize(device)

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from epgate.gates.case import Case, Setting
-from epgate.gates.experts.bench import DIFFERENTIABLE, Bench, Call
+from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem, ordinary_problem
 from epgate.gates.experts.sizes import fitted
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import Abandoned, Trial
+from epgate.oracles.experts import DIFFERENTIABLE
 
 
 def cases(setting: Setting) -> Iterator[Case]:

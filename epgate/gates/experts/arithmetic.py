@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.batch import WITNESS_TOKENS
+from epgate.gates.batch import WITNESS_TOKENS, witness_tokens
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.diagnosis import explain_sum
@@ -17,7 +17,7 @@ from epgate.gates.experts.problem import Problem, bf16, live_channels
 from epgate.gates.experts.sizes import fitted, own_case
 from epgate.gates.routing import route
 from epgate.gates.trial import Trial
-from epgate.gates.witnesses import FAMILIES, witnesses
+from epgate.gates.witnesses import FAMILIES
 from epgate.oracles import bounds
 from epgate.oracles.combine import PROGRAMS, Slots
 from epgate.oracles.experts import SATURATED, weighted_sum_slack
@@ -47,10 +47,8 @@ def run(trial: Trial) -> None:
 
 def _slot_sum(bench: Bench) -> None:
     trial, geometry = bench.trial, bench.geometry
-    # A wide row repeats a narrower pattern, of a length that no tile divides.
-    period = min(geometry.hidden, 509)
-    terms, weights = witnesses(trial.params["family"], WITNESS_TOKENS, geometry.top_k, period, trial.seed)
-    terms = terms[:, :, torch.arange(geometry.hidden) % period] + 0.0
+    terms, weights = witness_tokens(trial.params["family"], geometry, trial.seed)
+    terms = terms + 0.0  # no GEMM returns -0 for certain
     ids = torch.from_numpy(route(trial.case.draw, geometry, 1, trial.seed).ids)
     ids = ids[torch.arange(WITNESS_TOKENS) % len(ids)]
     if trial.declared.limits.inactive_slots and geometry.top_k > 2:

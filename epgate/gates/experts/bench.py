@@ -16,10 +16,8 @@ from epgate.gates.guarded import Guarded
 from epgate.gates.placement import expert_ranks, place
 from epgate.gates.routing import Routes, route
 from epgate.gates.trial import Abandoned, Trial
-from epgate.oracles import experts
-from epgate.oracles.experts import OUT
+from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT
 
-EXPERT_WEIGHTS, DIFFERENTIABLE = experts.EXPERT_WEIGHTS, experts.DIFFERENTIABLE
 MAIN_GRAD = "main-grad"
 
 

@@ -6,10 +6,9 @@ import numpy as np
 
 from epgate.gates.case import Case, Draw, Setting
 from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import dealt
 from epgate.gates.experts.sizes import fitted, most_rows, own_case, small
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.routing import Ints, Routes
+from epgate.gates.routing import Ints, Routes, dealt
 from epgate.gates.trial import Trial
 from epgate.subjects.protocols import Geometry
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from epgate.gates.case import Case, Setting
 from epgate.gates.experts import activation, boundaries, forward, payload
-from epgate.gates.experts.bench import DIFFERENTIABLE
 from epgate.gates.trial import Trial
+from epgate.oracles.experts import DIFFERENTIABLE
 
 # The forward gates whose inputs are sent back too, under the balanced routing.
 _ALSO = {"activation": activation, "boundaries": boundaries, "payload": payload}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from epgate.gates.case import Case, Draw, Setting
-from epgate.gates.experts.bench import DIFFERENTIABLE, EXPERT_WEIGHTS, Bench, Call, set_main_grad
+from epgate.gates.experts.bench import Bench, Call, set_main_grad
 from epgate.gates.experts.microbatches import split
 from epgate.gates.experts.problem import Problem, Steps
 from epgate.gates.experts.sizes import oblong, own_case, small
@@ -16,7 +16,7 @@ from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import SubjectError, Trial
 from epgate.gates.wgrad.accumulator import ROOM, Accumulator
-from epgate.oracles.experts import OUT
+from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT
 
 TOKENS = 200  # in the world
 STEPS = Steps(up=2 * Steps.gate)  # both halves of the first projection's gradient then step by the same unit

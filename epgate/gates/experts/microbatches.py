@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from epgate.gates.case import Case, Setting
-from epgate.gates.experts.bench import DIFFERENTIABLE, EXPERT_WEIGHTS, Bench, Call
+from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sequence import one_input_changed
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import Abandoned, Trial
+from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS
 
 
 def cases(setting: Setting) -> Iterator[Case]:

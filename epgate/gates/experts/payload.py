@@ -7,9 +7,10 @@ import torch
 
 from epgate.gates.case import Case, Setting
 from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import Steps, dealt
+from epgate.gates.experts.problem import Steps
 from epgate.gates.experts.sizes import own_case, small
 from epgate.gates.experts.whole import whole_problem
+from epgate.gates.routing import dealt
 from epgate.gates.trial import Trial
 
 # Far outside FP16 and FP8, on each side and for each input, and well inside FP32 for every product.

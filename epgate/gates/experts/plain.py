@@ -5,10 +5,10 @@ from torch import Tensor
 
 from epgate.gates.case import Draw
 from epgate.gates.check import Checker
-from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, Call
+from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import ordinary_problem
 from epgate.gates.trial import Trial
-from epgate.oracles.experts import OUT
+from epgate.oracles.experts import EXPERT_WEIGHTS, OUT
 
 
 def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:

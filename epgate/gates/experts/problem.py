@@ -77,11 +77,6 @@ def rows_by_expert(ids: Ints, experts: int) -> Ints:
     return np.bincount(ids[ids >= 0], minlength=experts)
 
 
-def dealt(ids: Ints, world: int) -> Routes:
-    """These tokens, shared evenly among the ranks."""
-    return Routes(ids, np.array([len(part) for part in np.array_split(ids, world)], dtype=np.int64))
-
-
 def bf16(values: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(values, dtype=np.float32)).bfloat16()
 

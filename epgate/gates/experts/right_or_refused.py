@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from epgate.gates.case import Case, Setting
-from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, Call
-from epgate.gates.experts.problem import Problem, dealt
+from epgate.gates.experts.bench import Bench, Call
+from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
+from epgate.gates.routing import dealt
 from epgate.gates.trial import SubjectError, Trial
+from epgate.oracles.experts import EXPERT_WEIGHTS
 
 INPUTS = ("x", "expert_ids", "weights", *EXPERT_WEIGHTS)
 # Last, since on a GPU a stray index ends the process.

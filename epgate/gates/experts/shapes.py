@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from epgate.gates.case import Case, Setting
-from epgate.gates.experts.bench import EXPERT_WEIGHTS, Bench, Call
+from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.sizes import oblong
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.trial import SubjectError, Trial
+from epgate.oracles.experts import EXPERT_WEIGHTS
 
 
 def cases(setting: Setting) -> Iterator[Case]:

@@ -7,7 +7,8 @@ that cancel, and what is added between them is rounded coarsely. A third of the 
 import numpy as np
 import torch
 
-from epgate.gates.experts.problem import Problem, dealt, ordinary_problem
+from epgate.gates.experts.problem import Problem, ordinary_problem
+from epgate.gates.routing import dealt
 from epgate.subjects.protocols import Geometry
 
 LARGE = 2.0**9

@@ -19,11 +19,11 @@ from torch import Tensor
 from epgate.gates.case import Case, Setting
 from epgate.gates.check import axes
 from epgate.gates.experts import toy_model as toy
-from epgate.gates.experts.bench import DIFFERENTIABLE, EXPERT_WEIGHTS, Bench, set_main_grad
+from epgate.gates.experts.bench import Bench, set_main_grad
 from epgate.gates.experts.owed import compare
 from epgate.gates.experts.sizes import square
 from epgate.gates.trial import Abandoned, Trial
-from epgate.oracles.experts import OUT, SwiGLU
+from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, SwiGLU
 
 SAMPLES = 32  # a step
 WIDTH = 32  # H = I, so that no shape check sees a transposed gradient

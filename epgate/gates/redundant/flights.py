@@ -109,7 +109,7 @@ class Stepwise(Whole):
         def where(at: tuple[int, ...]) -> str:
             row = int(real[at[0]])
             token, slot, group = (int(part[row]) for part in (self.groups.token, self.groups.slot, self.groups.group))
-            return f"{self.name(token)}, column {at[1]}, expert {self.ids[token, slot]} in group {group}"
+            return f"{self.batch.routes.name(token)}, column {at[1]}, expert {self.ids[token, slot]} in group {group}"
 
         got = self.outputs.detach().cpu()[real]
         self.check.near("experts", what, got, due.double(), 0.0, where, explain=lambda _: cause)

@@ -86,7 +86,7 @@ def _match(trial: Trial, routes: Routes, x: Tensor, rows: Tensor, expert: Ints) 
         problem = (
             "is neither a token's bytes nor zero padding"
             if token[row] < 0
-            else f"is {_name(routes, token[row])}, whose experts are {routes.ids[token[row]].tolist()}"
+            else f"is {routes.name(token[row])}, whose experts are {routes.ids[token[row]].tolist()}"
         )
         trial.check.fail(
             "dispatch", f"row {row}, in a group of expert {expert[row]}, {problem}; {len(strays)} such rows"
@@ -125,12 +125,7 @@ def _check_conserved(trial: Trial, routes: Routes, arrived: Ints, due: Ints) -> 
         times, required = arrived[wrong[0]], due[wrong[0]]
         trial.check.fail(
             "dispatch",
-            f"the route of {_name(routes, token)} to expert {routes.ids[token, slot]} was "
+            f"the route of {routes.name(token)} to expert {routes.ids[token, slot]} was "
             f"{'lost' if times < required else 'duplicated'}: over all ranks it arrived {times} times, "
             f"required {required}; {len(wrong)} routes differ",
         )
-
-
-def _name(routes: Routes, token: int) -> str:
-    rank = int(routes.counts.cumsum().searchsorted(token, side="right"))
-    return f"token {token - routes.span(rank).start} of rank {rank}"
