@@ -90,10 +90,13 @@ class Measurement:
             results=tuple(results),
         )
 
-    def verdict(self, receipt: Receipt) -> Verdict:
-        """Of all that was asked for. A receipt lists the job's steps first, in order."""
+    def asked(self, receipt: Receipt) -> list[Result]:
+        """The results of all that was asked for. A receipt lists the job's steps first, in order."""
         unasked = {at for at, step in enumerate(self.job.steps) if not step.asked}
-        verdicts = [result.verdict for at, result in enumerate(receipt.results) if at not in unasked]
+        return [result for at, result in enumerate(receipt.results) if at not in unasked]
+
+    def verdict(self, receipt: Receipt) -> Verdict:
+        verdicts = [result.verdict for result in self.asked(receipt)]
         return worst(verdicts if receipt.complete else [*verdicts, "not_measured"])
 
     def _run_case(self, step: Step, case: Case) -> Outcome:

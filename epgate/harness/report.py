@@ -60,9 +60,7 @@ def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -
 
 
 def show_problems(measured: Measurement, receipt: Receipt, console: Console) -> None:
-    job = measured.job
-    unasked = {at for at, step in enumerate(job.steps) if not step.asked}
-    asked = [result for at, result in enumerate(receipt.results) if at not in unasked]
+    job, asked = measured.job, measured.asked(receipt)
     failed = [result for result in asked if result.verdict == "failed"]
     # One for each gate first: nine routings of one gate usually tell the same story.
     firsts = list({result.gate: result for result in reversed(failed)}.values())[::-1]

@@ -37,9 +37,6 @@ class Request:
     key: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("subjects", "gates", "routings"):
-            if isinstance(getattr(self, name), str):
-                raise UsageError(f"{name} must be a list of strings, not one string.")
         for world in self.worlds:
             if not 1 <= world <= MAX_WORLD:
                 raise UsageError(f"--world {world} is not from 1 to {MAX_WORLD}.")

@@ -14,12 +14,11 @@ from epgate.harness.errors import Exit, UsageError
 from epgate.harness.junit import write_junit
 from epgate.harness.measurement import Measurement
 from epgate.harness.ranks.cluster import HostLost
+from epgate.harness.ranks.process import STOPS
 from epgate.harness.report import progress_of, show_matrix, show_problems
 from epgate.harness.request import Request, command_line
 from epgate.harness.session import Report, Session
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
-
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
@@ -34,7 +33,7 @@ def one_interrupt() -> Iterator[threading.Event]:
 
     in_main = threading.current_thread() is threading.main_thread()
     # A signal that the caller ignores, as under nohup, stays ignored.
-    handled = [number for number in _STOPS if in_main and (number != signal.SIGHUP or not signal.getsignal(number))]
+    handled = [number for number in STOPS if in_main and (number != signal.SIGHUP or not signal.getsignal(number))]
     before = {number: signal.signal(number, interrupt) for number in handled}
     try:
         yield winding_down

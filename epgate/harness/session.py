@@ -65,7 +65,7 @@ class Session:
         receipts = {measured: measured.receipt(run, complete) for measured in self.measurements.values()}
         paths = tuple(self.signing.write(receipt, self.request.out) for receipt in receipts.values())
         verdict = worst(measured.verdict(receipt) for measured, receipt in receipts.items())
-        code = {"passed": Exit.PASSED, "failed": Exit.FAILED, "not_measured": Exit.NOT_MEASURED}[verdict]
+        code = Exit[verdict.upper()]
         if verdict != "failed" and any(measured.internal for measured in receipts):
             code = Exit.INTERNAL
         return Report(verdict, int(code), tuple(receipts.values()), paths)

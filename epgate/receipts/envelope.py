@@ -14,7 +14,7 @@ from securesystemslib.dsse import Envelope
 from securesystemslib.signer import Signature, Signer
 
 from epgate.receipts import keys
-from epgate.receipts.errors import Rejected, UnknownFormat
+from epgate.receipts.errors import Rejected
 from epgate.receipts.schema import Receipt
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
@@ -107,7 +107,7 @@ def _receipt(payload: bytes) -> Receipt:
         raise Rejected(f"its predicate type is not {PREDICATE_TYPE}")
     version = predicate.get("format") if kind == PREDICATE_TYPE else kind.removeprefix(PREDICATE_TYPE[:-1])
     if type(version) is not int or version != 1:
-        raise UnknownFormat(f"its format version, {str(version)[:20]}, is unknown; this epgate reads format 1")
+        raise Rejected(f"its format version, {str(version)[:20]}, is unknown; this epgate reads format 1")
     try:
         receipt = Receipt.model_validate(predicate)
     except ValidationError as error:

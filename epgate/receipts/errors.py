@@ -10,11 +10,7 @@ class BadPolicy(ValueError):
 
 
 class Rejected(ValueError):
-    """A file that is forged, damaged or untrusted."""
-
-
-class UnknownFormat(Rejected):
-    """A receipt of a format that this version cannot read. It may hold a failure, so it cannot be passed over."""
+    """A file that is forged, damaged, untrusted or of an unknown format."""
 
 
 class NotAdmitted(RuntimeError):

@@ -74,8 +74,7 @@ class PolicyFile:
         return sha256_of(self.locate(name))
 
     def _shape(self, name: str) -> Shape:
-        model = read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent)
-        return model.hidden, model.experts, model.top_k, model.intermediate
+        return read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent).shape
 
 
 def read_policy(path: Path) -> PolicyFile:

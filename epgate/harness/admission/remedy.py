@@ -93,8 +93,7 @@ def repeatable(requirement: Requirement, receipt: Receipt) -> bool:
 
 
 def preset_of(shape: tuple[int, ...]) -> str | None:
-    found = (name for name, m in PRESETS.items() if (m.hidden, m.experts, m.top_k, m.intermediate) == shape)
-    return next(found, None)
+    return next((name for name, model in PRESETS.items() if model.shape == shape), None)
 
 
 def _model_of(receipt: Receipt) -> str | None:
@@ -105,7 +104,7 @@ def _model_of(receipt: Receipt) -> str | None:
         model = read_model(label)
     except UsageError:
         return preset_of(shape)
-    return label if (model.hidden, model.experts, model.top_k, model.intermediate) == shape else preset_of(shape)
+    return label if model.shape == shape else preset_of(shape)
 
 
 def _each(option: str, values: list[str]) -> list[str]:

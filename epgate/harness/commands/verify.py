@@ -18,8 +18,6 @@ from epgate.harness.commands.inspect import AsJson, AsMarkdown, Receipts
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.ruling import Ruling
 
-_EXITS = {"passed": Exit.PASSED, "failed": Exit.FAILED, "not_measured": Exit.NOT_MEASURED}
-
 
 def verify(
     receipts: Receipts,
@@ -61,4 +59,4 @@ def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool,
         typer.echo(ruling.as_markdown().encode())
     else:
         ruling.show(Console())
-    return _EXITS[decision.verdict]
+    return Exit[decision.verdict.upper()]

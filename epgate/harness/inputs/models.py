@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from epgate.harness.errors import UsageError
@@ -20,6 +20,10 @@ class Model:
     experts: int
     top_k: int
     intermediate: int
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.hidden, self.experts, self.top_k, self.intermediate
 
 
 # Routed experts only, each with its other names.
@@ -69,7 +73,7 @@ def read_model(text: str, base: Path | None = None) -> Model:
         return preset
     with reading(config):
         model = Model(config.name, *shape_of(parse_json(decode(read_bytes(config, MAX_CONFIG_BYTES)))))
-    if preset is not None and replace(model, name=preset.name) != preset:
+    if preset is not None and model.shape != preset.shape:
         raise UsageError(f"{text!r} names both a preset and {config}, and their shapes differ; write ./{text} for that")
     return preset or model
 

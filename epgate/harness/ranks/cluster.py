@@ -48,7 +48,7 @@ def _start_host(environment: Mapping[str, str], connection: socket.socket | None
 def follow(environment: Mapping[str, str]) -> int:
     """All that a launched process other than rank 0 does. It ends with the supervisor's exit code."""
     host = _start_host(environment, None)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in process.STOPS:
         signal.signal(number, lambda *_: host.terminate())
     code = host.wait()
     return code if code >= 0 else Exit.NOT_MEASURED

@@ -122,7 +122,7 @@ class Host:
             process.end_with_parent(signal.SIGKILL)
             os.setsid()
             process.run_in_long_turns()
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            for number in process.STOPS:
                 signal.signal(number, signal.SIG_DFL)
             self.selector.close()
             for other in (self.supervisor, *(child.channel for child in self.children.values())):
@@ -193,16 +193,15 @@ def main() -> int:
     process.adopt_orphans()
     with tempfile.TemporaryDirectory(prefix="epgate-host-") as scratch:
         host = Host(supervisor, Path(scratch))
-        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         try:
-            for number in stops:
+            for number in process.STOPS:
                 signal.signal(number, _leave)
             supervisor.send({"answer": worker.node_id()})
             return host.serve()
         except Closed:
             return Exit.NOT_MEASURED
         finally:
-            for number in stops:
+            for number in process.STOPS:
                 signal.signal(number, signal.SIG_IGN)
             host.end_descendants()
 
