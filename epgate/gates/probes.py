@@ -49,7 +49,7 @@ class Probes:
         fly(flight)
         mine = probe_of[flight.span]
         for token in np.flatnonzero(mine >= 0):
-            row = flight.out[token].cpu()
+            row = flight.out[token].to("cpu", copy=True)
             if (first := self.first.setdefault(int(mine[token]), row)) is not row:
                 what = f"the output of token {token}, the same as before but {how},"
                 trial.check.bits("combine", what, row, first, lambda at: f"column {at[0]}", explain=lambda _: self.hint)

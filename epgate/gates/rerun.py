@@ -19,6 +19,7 @@ def run(trial: Trial) -> None:
     first, second = (fly(new_flight(trial, subject, batch, gradients_if_any(trial))) for _ in range(2))
     hint = 'If that is meant, declare limits = {"deterministic": False}'
     trial.check.bits("combine", "the rerun's output", second.out, first.out, first.at_token, explain=lambda _: hint)
+    first.recheck()  # or one reused buffer would be compared with itself
     for name in first.gradients.keys() & second.gradients.keys():
         pair = second.gradients[name], first.gradients[name]
         trial.check.bits(

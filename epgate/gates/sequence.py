@@ -71,10 +71,11 @@ def run(trial: Trial) -> None:
         flight.earlier = kept[-1] if kept else None
         if not wants:
             flight.present = buffers
-        # Now and then one rank falls behind, before dispatch or before combine, while the others press on.
+        # Now and then one rank falls behind, before any one stage, while the others press on.
         late = trial.world > 1 and step % 7 == 0 and step // 7 % trial.world == trial.rank
-        for point, stage in enumerate((flight.dispatch, flight.combine, *([flight.backward] if wants else []))):
-            if late and point == step // 7 % 2:
+        stages = [flight.dispatch, flight.combine, *([flight.backward] if wants else [])]
+        for point, stage in enumerate(stages):
+            if late and point == (2 if wants else step // 7 % 3 % 2):
                 time.sleep(DELAY_SECONDS)
             with torch.set_grad_enabled(bool(wants) or step % 2 == 0):
                 stage()

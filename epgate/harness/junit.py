@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from epgate.harness.binding.privacy import scrub
+from epgate.harness.errors import UsageError
 from epgate.harness.views.text import inert
 from epgate.receipts.coverage import describe_setting, describe_subject
 from epgate.receipts.schema import Receipt
@@ -30,8 +31,11 @@ def write_junit(receipts: Iterable[Receipt], path: Path | str) -> None:
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     indent(top)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    ElementTree(top).write(path, encoding="utf-8", xml_declaration=True)
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        ElementTree(top).write(path, encoding="utf-8", xml_declaration=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write the JUnit file {path}: {error.strerror}.") from None
 
 
 def _clean(text: str) -> str:

@@ -40,6 +40,7 @@ class Measurement:
         self.failures: list[Failure] = []
         self.internal = False
         self._facts = facts  # shared with the run's other worlds
+        self._against: dict[Step, int] = {}
         self._suite = suite_digest()
         self._breakdowns, self._alive = 0, False
         # What went wrong outside any gate.
@@ -105,9 +106,10 @@ class Measurement:
             key = (self.job.subject.spec, step.mode, case.label, case.geometry)
             world, facts = self._facts.setdefault(key, (self.job.world, outcome.facts))
             if differing := [name for name in facts if facts[name] != outcome.facts.get(name)]:
-                outcome = replace(
-                    outcome, verdict="failed", reason=f"{differing[0]} differs from that at world {world}"
-                )
+                # One world alone cannot show this, so there is no case to save, and the rerun names both.
+                self._against[step] = world
+                reason = f"{differing[0]} differs from that at world {world}"
+                return replace(outcome, verdict="failed", reason=reason)
         self._breakdowns += outcome.broke_down
         self._alive |= not outcome.broke_down
         self.internal |= outcome.internal
@@ -131,7 +133,8 @@ class Measurement:
             reason = step.skip or ("not run, as no earlier case could finish" if lifeless else "not run to its end")
         digests = "".join(outcome.digest for _, outcome in outcomes)
         mode, job = step.mode, self.job
-        rerun = self.request.command(job.subject.spec.given, job.on_ranks * job.world, mode.gate.name, step.routing)
+        worlds = [world for world in (self._against.get(step), job.world) if world and job.on_ranks]
+        rerun = self.request.command(job.subject.spec.given, worlds, mode.gate.name, step.routing)
         return Result(
             gate=mode.gate.name,
             routing=mode.routing,

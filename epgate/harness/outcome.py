@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from epgate.harness.ranks.channel import Message
 from epgate.harness.ranks.pool import Answer
-from epgate.harness.ranks.stacks import parse_dump
+from epgate.harness.ranks.stacks import parse_dump, waits_for_peers
 from epgate.receipts.schema import Verdict
 
 # Earlier stages explain later ones, so a report leads with the earliest finding of any rank.
 STAGES = ("setup", "dispatch", "experts", "combine", "backward", "close")
 _MOST_STACKS = 3
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ def breakdown(answer: Answer) -> str | None:
     """Who died, raised or hung. Death comes first, because it makes the peers raise."""
     if answer.ended:
         rank, code = next(iter(answer.ended.items()))
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited early with code {code}"
+        how = (
+            f"was killed by {_SIGNALS.get(-code, f'signal {-code}')}" if code < 0 else f"exited early with code {code}"
+        )
         detail = answer.silent.get(rank, {"stack": "", "log": ""})
         output = [f"its last output: {detail['log']}"] if detail["log"] else []
         return _with_stack(f"rank {rank} {how}", [*parse_dump(detail["stack"]), *output])
@@ -64,7 +67,7 @@ def breakdown(answer: Answer) -> str | None:
     for rank, detail in answer.silent.items():
         groups[tuple(parse_dump(detail["stack"]))].append(rank)
     # A rank inside a collective is most likely waiting for the one that is not.
-    order = sorted(groups, key=lambda stack: (bool(stack) and "torch/distributed" in stack[-1], len(groups[stack])))
+    order = sorted(groups, key=lambda stack: (waits_for_peers(stack), len(groups[stack])))
     lines = [_with_stack(f"{name_ranks(groups[stack])} at", stack) for stack in order[:_MOST_STACKS]]
     if answer.replies:
         lines.append(f"{name_ranks(answer.replies)} had finished")

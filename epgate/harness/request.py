@@ -48,9 +48,9 @@ class Request:
             if not getattr(self, name) >= least:
                 raise UsageError(f"--{name} {getattr(self, name)} is below {least}.")
 
-    def command(self, subject: str, world: int | None, gate: str, routing: str) -> str:
+    def command(self, subject: str, worlds: Sequence[int], gate: str, routing: str) -> str:
         """The command that measures one mode of this request again."""
-        words = ["run", "--subject", subject, *(["--world", str(world)] if world else [])]
+        words = ["run", "--subject", subject, *(word for world in worlds for word in ("--world", str(world)))]
         words += ["--gate", gate, "--routing", routing]
         for name in ("model", "device", "tokens", "seed", "soak", "timeout"):
             if getattr(self, name) != getattr(Request, name):

@@ -43,6 +43,8 @@ def one_interrupt() -> Iterator[threading.Event]:
 
 
 def run_request(request: Request, console: Console, junit: Path | None = None) -> Report:
+    if junit and junit.is_dir():
+        raise UsageError(f"--junit {junit} is a folder. Name a file.")
     with one_interrupt() as winding_down:
         session, code = Session(request), Exit.INTERNAL.value
         try:

@@ -12,7 +12,6 @@ from safetensors.torch import save
 from epgate.gates.case import Case
 from epgate.gates.saved import Tensors, layout
 from epgate.harness.errors import UsageError
-from epgate.harness.request import MAX_WORLD
 from epgate.harness.signing import create
 
 MAX_BYTES = 256 << 20
@@ -27,7 +26,7 @@ class Header(BaseModel):
     kind: str
     options: dict[str, Any]
     device: Literal["cpu", "cuda"]
-    world: int = Field(ge=1, le=MAX_WORLD)
+    world: int = Field(ge=1)
     on_ranks: bool
     gate: str
     seed: NonNegativeInt

@@ -75,15 +75,15 @@ def test_a_plain_sound_subject_passes(first_finding, subject):
 
 
 class OtherSlopeFormula(Loop):
-    """SiLU's derivative as silu + s (1 - silu) in FP32, as fused kernels have it."""
+    """SiLU's derivative as silu + s (1 - silu) in FP32, which loses its 1 past 2^24."""
 
     def activate(self, gate, up):
         sigmoid, value = gate.detach().float().sigmoid(), silu(gate.detach().float())
         return (value + (gate - gate.detach()) * (value + sigmoid * (1 - value))) * up
 
 
-def test_a_fused_kernels_form_of_the_derivative_passes(first_finding):
-    assert first_finding(OtherSlopeFormula, "gradients") is None
+def test_a_derivative_that_cancels_at_large_gates_fails(first_finding):
+    assert "the gradient of x" in first_finding(OtherSlopeFormula, "gradients")
 
 
 class ScoreGradientScaled(Loop):
@@ -117,7 +117,7 @@ class MasksByMultiplying(Loop):
         (experts.GeluForSilu, "activation", "SiLU at gate"),
         (experts.SplitKInBF16, "arithmetic", "partial sums in less than FP32"),
         (experts.ActivationTruncated, "arithmetic", "rounded to nearest"),
-        (experts.WeightGradientLosesTail, "gradients", "(129 rows)"),
+        (experts.WeightGradientLosesTail, "gradients", " rows), gate channel"),
         (experts.SplitKInArrivalOrder, "rerun", '"deterministic": False'),
         (experts.GatherByOneHot, "payload", "NaN where a number is due"),
         (experts.WeightsReshaped, "shapes", "was accepted"),

@@ -15,6 +15,7 @@ from epgate.harness.ranks.conformance import declaration_of
     [
         ("--model mixtral --world 16", "8 experts cannot be shared evenly among 16 ranks"),
         ("--world 65", "not from 1 to 64"),
+        ("--junit .", "is a folder"),
         ("--world 0", "not from 1 to 64"),
         ("--timeout nan", "not a positive number"),
         ("--device tpu", "neither cpu nor cuda"),

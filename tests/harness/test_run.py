@@ -78,7 +78,7 @@ def test_bytes_that_follow_the_world_are_caught_between_worlds(project, root):
     code, text = project(
         *["--subject", "mine.py:MyTransport", "--world", "2", "--world", "4", "--gate", "world-invariance"]
     )
-    assert code == 1 and "differs from that at world 2" in text
+    assert code == 1 and "differs from that at world 2" in text and "--world 2 --world 4 --gate" in text
 
 
 def test_what_is_past_a_limit_or_this_machine_is_not_measured(project):

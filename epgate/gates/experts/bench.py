@@ -159,9 +159,11 @@ class Call:
     def solve(self) -> "Call":
         """The whole of a simple case: forward, backward if gradients are wanted, and every check."""
         self.forward()
-        if self.wants:
-            self.backward()
-        self.judge()
+        try:
+            if self.wants:
+                self.backward()
+        finally:  # a backward that refuses does not excuse the forward
+            self.judge()
         return self
 
     def forward(self) -> "Call":

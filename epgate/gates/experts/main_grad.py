@@ -74,8 +74,15 @@ def _accumulates(bench: Bench, problem: Problem, calls: list[Call]) -> None:
     given = {name: view(buffer.tensor) for name, buffer in buffers.items()}
     for name, leaf in leaves.items():
         set_main_grad(leaf, given[name])
-    calls[0].forward()
-    calls[1].forward().backward()
+    # A layout may be refused, but only before anything is written.
+    before = {name: tensor.clone() for name, tensor in given.items()} if "layout" in trial.params else {}
+    try:
+        calls[0].forward()
+        calls[1].forward().backward()
+    except SubjectError:
+        for name, start in before.items():
+            trial.check.bits("backward", f"{name}.main_grad, written before the refusal,", given[name], start)
+        raise
     calls[0].backward()
     calls[2].forward().backward()
 

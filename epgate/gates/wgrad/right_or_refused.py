@@ -13,6 +13,7 @@ from epgate.gates.trial import SubjectError, Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.ledger import Ledger, Rows, whole_rows
 
+GAP = 2.0**-40  # between the rows of a view; small, so that any addition shows
 TAILS = (1, 37)
 
 
@@ -49,7 +50,8 @@ def _attempt(
     trial = ledger.trial
     if name == "out":
         ledger.out = view(ledger.out)
-    between = _between(ledger.out)
+        # Finite, since adding to NaN would leave no trace.
+        _storage(ledger.out).nan_to_num_(GAP)
     try:
         ledger.add(rows, lambda which, tensor: view(tensor) if which == name else tensor)
     except SubjectError as error:
@@ -58,9 +60,10 @@ def _attempt(
             trial.notes.add(f"refuses {what}")
     ledger.judge(what)
     if name == "out":
-        trial.check.that("backward", _between(ledger.out) == between, f"given {what}: a write outside the view")
+        gaps = _storage(ledger.out).clone()
+        gaps.as_strided(ledger.out.shape, ledger.out.stride(), ledger.out.storage_offset()).fill_(GAP)
+        trial.check.that("backward", bool((gaps == GAP).all()), f"given {what}: a write outside the view")
 
 
-def _between(view: Tensor) -> int:
-    """How many elements of a view's storage still hold the NaN that lies between its rows."""
-    return int(view.new_empty(0).set_(view.untyped_storage()).isnan().sum())
+def _storage(view: Tensor) -> Tensor:
+    return view.new_empty(0).set_(view.untyped_storage())

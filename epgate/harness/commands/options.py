@@ -1,6 +1,7 @@
 """The options that `run` and `plan` share, and their defaults from `[tool.epgate]`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,8 +36,10 @@ JUnit = Annotated[Path | None, _option("--junit", "FILE", "Also write JUnit XML.
 def parse_options(pairs: list[str] | None) -> dict[str, Any]:
     """A value is JSON where it reads as JSON, and otherwise text."""
 
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
+    def finite(text: str) -> float:
+        if not math.isfinite(number := float(text)):
+            raise ValueError(text)
+        return number
 
     options = {}
     for pair in pairs or ():
@@ -44,7 +47,7 @@ def parse_options(pairs: list[str] | None) -> dict[str, Any]:
         if not (equals and name.isidentifier()):
             raise UsageError(f"--option {pair!r} is not of the form NAME=VALUE.")
         try:
-            options[name] = json.loads(text, parse_constant=refuse)
+            options[name] = json.loads(text, parse_constant=finite, parse_float=finite)
         except ValueError:
             options[name] = text
     return options

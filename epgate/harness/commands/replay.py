@@ -30,7 +30,9 @@ def replay(
     from epgate.harness.signing import scrubbed_environment
 
     header, tensors = read_case(file)
-    request = Request(device=device or header.device, timeout=DEFAULT_TIMEOUT if timeout is None else timeout)
+    request = Request(
+        worlds=[header.world], device=device or header.device, timeout=DEFAULT_TIMEOUT if timeout is None else timeout
+    )
     spec = parse(subject or header.subject)
     gate = next((gate for gate in GATES if gate.name == header.gate and header.kind in gate.kinds), None)
     if gate is None and not tensors:
@@ -53,7 +55,8 @@ def replay(
         else:
             crew = Crew(cluster, probe.subject, header.world, header.on_ranks, request.device, [module])
             outcome = crew.run(module, header.reading(file) if tensors else header.case, header.seed, request.timeout)
-            crew.finish(request.timeout)
+            if (problem := crew.finish(request.timeout)) and outcome.verdict != "failed":
+                outcome = Outcome("failed", f"at teardown, {problem}")
     say(console, WORDS[outcome.verdict].upper(), COLOURS[outcome.verdict])
     if outcome.reason:
         say(console, quoted(outcome.reason, "  "))

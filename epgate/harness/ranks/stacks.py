@@ -1,7 +1,9 @@
 """Stacks cut down to the frames that a subject's author needs."""
 
+import linecache
 import re
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 import epgate
@@ -32,3 +34,10 @@ def parse_dump(text: str) -> list[str]:
     threads = [_FRAME.findall(part) for part in text.split("(most recent call first):")]
     main: list[tuple[str, str, str]] = next((frames for frames in reversed(threads) if frames), [])
     return _keep([(file, int(line), function) for file, line, function in reversed(main)])
+
+
+def waits_for_peers(stack: Sequence[str]) -> bool:
+    """Whether it ends in a collective, or in the wait for a message."""
+    if not (stack and (frame := re.fullmatch(r"(.*):(\d+) in .*", stack[-1]))):
+        return False
+    return "torch/distributed" in frame[1] or ".wait()" in linecache.getline(frame[1], int(frame[2]))
