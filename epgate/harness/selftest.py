@@ -16,6 +16,7 @@ from epgate.harness.seeded import Seeded
 from epgate.harness.signing import scrubbed_environment
 
 LANES = 2  # subjects at a time: one often waits, or uses a single core
+SHARE = 19  # after the first seed, each takes every so-many-th case
 
 
 @dataclass
@@ -99,7 +100,7 @@ class SelfTest:
         finding.unmeasured = finding.unmeasured or next((step.skip for step in steps if step.skip), None)
         cases = [(step, case) for step in steps for case in step.cases]
         for turn in range(1 if named else self.seeds):
-            share = cases if self.everything or not turn else cases[turn - 1 :: self.seeds - 1]
+            share = cases if self.everything or not turn else cases[turn % SHARE :: SHARE]
             for step, case in share:
                 if stop.is_set() or step.mode.gate.name in finding.failed:
                     continue

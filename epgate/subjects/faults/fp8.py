@@ -14,6 +14,8 @@ from epgate.subjects.transports.routes import Handle, RouteMover, check_dispatch
 
 @sound
 class FloatScales:
+    """Sends E4M3 data, with one FP32 scale for 128 channels."""
+
     kind = "transport"
     reduction = "canonical_v1"
     wire = "fp8"
