@@ -76,9 +76,10 @@ def default(folder: str) -> None:
 
 
 def tokens(folder: str) -> None:
-    before = None
+    # Only gates whose sizes all follow --tokens: the others' fixed cost would flatter the ratio.
+    before, gates = None, ["--gate", "delivery", "--gate", "gradients"]
     for count in (24, 240, 2400):
-        now = cost([*COMMAND, "--subject", "all-to-all", "--world", "8", "--tokens", str(count)], folder)
+        now = cost([*COMMAND, "--subject", "all-to-all", "--world", "8", *gates, "--tokens", str(count)], folder)
         growth = before and f": {now.seconds / before.seconds:.1f} and {now.gigabytes / before.gigabytes:.1f} times"
         print(f"world 8, {count:4} tokens      {now}{growth or ''}")
         before = now

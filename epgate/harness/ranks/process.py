@@ -8,7 +8,7 @@ import sys
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
 
 
 def _libc(function: str, *args: int) -> None:
@@ -42,3 +42,6 @@ def keep_to_one_core(rank: int, ranks: int) -> None:
 def poison_allocations() -> None:
     """Have glibc fill new memory with 0xff, a NaN in every float type, so that reading it unwritten shows."""
     _libc("mallopt", _M_PERTURB, 0x100)
+    # Filling touches every page, so keep freed ones and do not fault them in again.
+    _libc("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _libc("mallopt", _M_TRIM_THRESHOLD, 32 << 20)
