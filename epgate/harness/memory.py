@@ -9,7 +9,8 @@ from epgate.subjects.protocols import Geometry
 
 RANK_BYTES = {"cpu": 50 << 20, "cuda": 500 << 20}
 # For each element of a routed row: its BF16 copies on the way there and back, and the oracle's FP64 ones.
-ELEMENT_BYTES = 48
+# Measured as the peak of the gates for gradients, under the worst routing.
+ELEMENT_BYTES = 270
 
 
 def available() -> int:

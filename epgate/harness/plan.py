@@ -104,6 +104,7 @@ class Planner:
 
     def jobs(self, cluster: Cluster) -> list[Job]:
         request, jobs = self.request, []
+        importlib.import_module("torch")  # listing cases needs it, and the host is busy importing it too
         for spec in self.specs:
             probe = Probe(cluster, spec, request.options, request.device, request.timeout)
             found = list(self._jobs_of(probe))

@@ -20,13 +20,16 @@ MOST_FAILURES = 6  # shown for one job; the receipt holds them all
 def progress_of(job: Job, console: Console) -> Iterator[Callable[[], None]]:
     """Yields what to call after each case. A log gets one plain line for the job."""
     total, start = sum(len(step.cases) for step in job.steps), time.monotonic()
-    title = one_line(job.title)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task(title, total=total)
+        task = progress.add_task(one_line(job.title), total=total)
         yield lambda: progress.advance(task)
         done = int(progress.tasks[0].completed)
-    say(console, f"{title}: {count(done, 'case')} in {time.monotonic() - start:.1f} s")
+    show_done(job, done, time.monotonic() - start, console)
+
+
+def show_done(job: Job, cases: int, seconds: float, console: Console) -> None:
+    say(console, one_line(f"{job.title}: {count(cases, 'case')} in {seconds:.1f} s"))
 
 
 def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -> None:

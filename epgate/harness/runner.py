@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -13,11 +13,13 @@ from rich.console import Console
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.junit import write_junit
 from epgate.harness.measurement import Measurement
+from epgate.harness.plan import Job
 from epgate.harness.ranks.cluster import HostLost
 from epgate.harness.ranks.process import STOPS
-from epgate.harness.report import progress_of, show_matrix, show_problems
+from epgate.harness.report import progress_of, show_done, show_matrix, show_problems
 from epgate.harness.request import Request, command_line
 from epgate.harness.session import Report, Session
+from epgate.harness.side_lane import SideLane, is_light
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
 
 
@@ -63,14 +65,27 @@ def run_request(request: Request, console: Console, junit: Path | None = None) -
             session.cluster.close(code)
 
 
-def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
-    stopped, saved = "a fault in epgate stopped the run", []
-    try:
-        for job in session.plan():
+def _measure(session: Session, console: Console) -> None:
+    def measure(jobs: Iterable[Job]) -> None:
+        for job in jobs:
             with progress_of(job, console) as advance:
                 for step in job.steps:
                     session.measure(job, step, advance)
                 session.rest()
+
+    jobs = session.plan()
+    light = [job for job in jobs if is_light(job)]
+    with closing(SideLane(session, light)) as side:
+        measure(filter(side.claim, light))
+        for job, seconds in side.finished():
+            show_done(job, sum(result.cases for result in session.measurements[job].results.values()), seconds, console)
+    measure(job for job in jobs if job not in light)
+
+
+def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
+    stopped, saved = "a fault in epgate stopped the run", []
+    try:
+        _measure(session, console)
         stopped = ""
         # One saved case a subject, from its smallest world.
         failing = [measured for measured in session.measurements.values() if measured.failures]

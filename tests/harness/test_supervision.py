@@ -100,3 +100,15 @@ def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
     (receipt,) = project.receipts()
     assert receipt.results[0].verdict == "passed"
     assert {receipt.outcome(result) for result in receipt.results} == {"not_measured"}
+
+
+def test_an_interrupt_ends_both_lanes_of_the_default_run(project):
+    running = project.start("run")
+    supervisor = psutil.Process(running.pid)
+    wait_until(lambda: sum(bool(host.children()) for host in supervisor.children()) == 2)
+    started = supervisor.children(recursive=True)
+    running.send_signal(signal.SIGTERM)
+    code, text = project.finish(running)
+    assert code == 3 and "interrupted" in text
+    assert not [process for process in started if process.is_running()]
+    assert {receipt.complete for receipt in project.receipts()} == {False}

@@ -113,6 +113,10 @@ class Cluster:
         self.ask({"op": "stop"})
         self._events.clear()
 
+    def abort(self) -> None:
+        """From another thread: whatever waits on this cluster gets `HostLost`."""
+        self._process.terminate()
+
     def close(self, code: int = Exit.INTERNAL) -> None:
         """End the hosts, and with them every rank. Launched processes exit with `code`."""
         for host in self.hosts:
