@@ -10,8 +10,8 @@ from rich.console import Console
 
 import epgate
 from epgate.harness.commands import diff, identify, inspect, keygen, listing, plan, replay, run, selftest, verify
-from epgate.harness.errors import Exit, UsageError
-from epgate.harness.views.text import say
+from epgate.harness.errors import Exit, HostLost, UsageError
+from epgate.harness.views.text import one_line, say
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
@@ -51,6 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UsageError as error:
         say(errors, f"Error: {error}", "bold red")
         sys.exit(Exit.USAGE)
+    except HostLost as error:
+        say(errors, one_line(f"Not measured, because {error}."))
+        sys.exit(Exit.NOT_MEASURED)
     except BrokenPipeError:
         os._exit(Exit.NOT_MEASURED)
     except Exception:

@@ -1,4 +1,4 @@
-"""Exit codes, and the error that means the request itself was bad."""
+"""Exit codes, and the errors that end a command with one of them."""
 
 from enum import IntEnum
 
@@ -13,3 +13,7 @@ class Exit(IntEnum):
 
 class UsageError(ValueError):
     """Bad usage or a bad input file. The message names the cause; the command prints it and exits 2."""
+
+
+class HostLost(Exception):
+    """A host ended or stopped answering, so the run cannot go on."""

@@ -10,11 +10,10 @@ from types import FrameType
 
 from rich.console import Console
 
-from epgate.harness.errors import Exit, UsageError
+from epgate.harness.errors import Exit, HostLost, UsageError
 from epgate.harness.junit import write_junit
 from epgate.harness.measurement import Measurement
 from epgate.harness.plan import Job
-from epgate.harness.ranks.cluster import HostLost
 from epgate.harness.ranks.process import STOPS
 from epgate.harness.report import progress_of, show_done, show_matrix, show_problems
 from epgate.harness.request import Request, command_line

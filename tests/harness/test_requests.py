@@ -1,6 +1,8 @@
 """Impossible requests and broken subjects get a message that names the cause."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -35,6 +37,15 @@ def test_refused_before_any_process_starts(words, cause, tmp_path, monkeypatch, 
         main(words.split())
     assert leaving.value.code == 2 and cause in capsys.readouterr().err
     assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize("words", ["run", "plan", "list", "identify all-to-all", "selftest --only LosesBuffer"])
+def test_a_host_that_dies_is_not_measured(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cluster, "_start_host", lambda *_: subprocess.Popen([sys.executable, "-c", ""]))
+    with pytest.raises(SystemExit) as leaving:
+        main(words.split())
+    assert leaving.value.code == 3 and "the host of rank 0 has gone" in "".join(capsys.readouterr())
 
 
 def test_more_memory_than_there_is(project):

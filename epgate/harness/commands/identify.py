@@ -10,11 +10,10 @@ from rich.console import Console
 
 from epgate.harness.commands import options as o
 from epgate.harness.commands.inspect import AsJson
-from epgate.harness.errors import Exit, UsageError
+from epgate.harness.errors import UsageError
 from epgate.harness.identify.view import show
 from epgate.harness.ranks import launched
 from epgate.harness.request import DEFAULT_TIMEOUT, Request
-from epgate.harness.views.text import one_line, say
 
 
 def identify(
@@ -28,7 +27,7 @@ def identify(
 ) -> None:
     """Find which program each subject really sums with, and which pairs agree bit for bit. It writes no receipt."""
     from epgate.harness.plan import Planner
-    from epgate.harness.ranks.cluster import Cluster, HostLost
+    from epgate.harness.ranks.cluster import Cluster
     from epgate.harness.signing import scrubbed_environment
 
     if launched.world():
@@ -45,11 +44,7 @@ def identify(
     with closing(Cluster(scrubbed_environment())) as cluster:
         from epgate.harness.identify.survey import survey  # imports torch, while the host does too
 
-        try:
-            findings = survey(planner, cluster)
-        except HostLost as error:
-            say(Console(stderr=True), one_line(f"Not measured, because {error}."))
-            raise typer.Exit(Exit.NOT_MEASURED) from None
+        findings = survey(planner, cluster)
     if as_json:
         typer.echo(json.dumps(asdict(findings), indent=2))
     else:

@@ -16,15 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import epgate
-from epgate.harness.errors import Exit
+from epgate.harness.errors import Exit, HostLost
 from epgate.harness.ranks import launched, process
 from epgate.harness.ranks.channel import Channel, Closed, Message
 
 START_SECONDS = 600  # importing torch from a cold network file system is slow, and is not the subject's doing
-
-
-class HostLost(Exception):
-    """A host ended or stopped answering, so the run cannot go on."""
 
 
 def _start_host(environment: Mapping[str, str], connection: socket.socket | None) -> subprocess.Popen[bytes]:
