@@ -218,7 +218,8 @@ def measure(shape: tuple[int, int, int], copy: float) -> list[tuple[str, float, 
     targets = [
         ("forward's speed over the slot loop's", us["slot loop"] / us["forward"], 1.5 if shape == SMALL else 1.0),
         ("admission's speed over eager PyTorch's", eager_us / ours_us, 5.0),
-        ("admission synchronises at most once", float(waits <= 1), 1.0),
+        # It must read its verdict back, so 0 would mean that the counting is broken.
+        ("admission synchronises exactly once", float(waits == 1), 1.0),
     ]
     if shape != SMALL:
         targets += [("forward's share of copy", share["forward"], 0.95)]

@@ -147,8 +147,12 @@ GATES = [
 ]
 # fmt: on
 
-# Those with gates of their own, and one that only makes other gates stricter.
-FEATURES = {gate.feature for gate in GATES if gate.feature} | {"canonical-gradients"}
+# Each with the kinds that it is tested for. The last two make those kinds' other gates stricter.
+FEATURES: dict[str, tuple[Kind, ...]] = {
+    **{gate.feature: gate.kinds for gate in GATES if gate.feature},
+    "canonical-gradients": _MOVERS,
+    "cleanup-registry": ("transport", "redundant"),
+}
 
 
 @dataclass(frozen=True)

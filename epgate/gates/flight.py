@@ -172,6 +172,7 @@ class Flight(ABC):
             self.check.fail("backward", f"{name} got no gradient")
             return None
         self.gradients[name] = torch.zeros_like(leaf) if grad is None else grad
+        self.keep("backward", f"the gradient of {name}", self.gradients[name])
         return self.gradients[name]
 
     def at_token(self, at: tuple[int, ...]) -> str:

@@ -68,6 +68,7 @@ class Fine:
         ({"reduction": "canonical"}, "canonical_v1"),
         ({"limits": {"backwards": False}}, "limits.backwards is no limit"),
         ({"features": ("inflight",)}, "in-flight"),
+        ({"features": ("in-flight",)}, "tested only for the kind transport"),
         ({"combine": None}, "add combine(self, rows, slot_to_row, weights)"),
         ({"combine": lambda self, rows: None}, "must take (self, rows, slot_to_row, weights)"),
         ({"kind": "transport"}, "must take (group, geometry, device)"),

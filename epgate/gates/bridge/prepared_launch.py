@@ -16,7 +16,7 @@ from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import fitted
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import dealt, route
-from epgate.gates.trial import Trial
+from epgate.gates.trial import NotMeasured, Trial
 from epgate.oracles.experts import EXPERT_WEIGHTS
 
 TOKENS = 24
@@ -133,9 +133,10 @@ def _stream(bench: Bench) -> None:
             with torch.cuda.stream(stream):
                 torch.cuda._sleep(BLOCKED_CYCLES)
         call.solve()
-    if first.query():
-        bench.trial.notes.add("the call outlasted the blocked streams, so a launch on one of them could go unseen")
+    outlasted = first.query()
     torch.cuda.synchronize(device)
+    if outlasted:
+        raise NotMeasured("the call outlasted the blocked streams, so a launch on one of them could go unseen")
 
 
 SCENARIOS: dict[str, Callable[[Bench], None]] = {

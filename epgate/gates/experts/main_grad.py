@@ -79,12 +79,12 @@ def _accumulates(bench: Bench, problem: Problem, calls: list[Call]) -> None:
     try:
         calls[0].forward()
         calls[1].forward().backward()
+        calls[0].backward()
+        calls[2].forward().backward()
     except SubjectError:
         for name, start in before.items():
             trial.check.bits("backward", f"{name}.main_grad, written before the refusal,", given[name], start)
         raise
-    calls[0].backward()
-    calls[2].forward().backward()
 
     owed = bench.owed(problem)
     for name in EXPERT_WEIGHTS:

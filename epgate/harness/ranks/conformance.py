@@ -22,8 +22,12 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
         declared = Declaration(**stated)
     except ValidationError as error:
         raise UsageError(" ".join(_problem(cls, problem) for problem in error.errors())) from None
-    if unknown := sorted(set(declared.features) - FEATURES):
-        raise UsageError(f"{cls.__name__}.features has {unknown[0]!r}: {_choices(sorted(FEATURES))}.")
+    for feature in declared.features:
+        if feature not in FEATURES:
+            raise UsageError(f"{cls.__name__}.features has {feature!r}: {_choices(sorted(FEATURES))}.")
+        if declared.kind not in FEATURES[feature]:
+            kinds = " or ".join(FEATURES[feature])
+            raise UsageError(f"{cls.__name__} declares {feature!r}, which is tested only for the kind {kinds}.")
     group = ("group",) if declared.kind in DISTRIBUTED else ()
     _require(f"{cls.__name__}.__init__", cls, (*group, "geometry", "device"), options)
     protocol = getattr(protocols, declared.kind.capitalize(), None)
