@@ -136,9 +136,10 @@ def run(trial: Trial) -> None:
     def call(native: bool, counts: list[int], ids: Tensor, scores: Tensor, scales: Tensor | None = None) -> Any:
         return derive(ids, scores, counts, scales, received.block, bool(trial.params.get("fp8")), native)
 
+    due = None if trial.params.get("bad") else _expected(trial, received)
     for native, path in ((True, "the preferred path"), (False, "the fallback")):
         given = _arguments(trial, received)
-        if trial.params.get("bad"):
+        if due is None:
             _refusals(trial, path, partial(call, native), received.counts, given)
             continue
         if trial.device.type != "cpu":
@@ -148,7 +149,7 @@ def run(trial: Trial) -> None:
             # A second result must not take the first one's memory.
             other = replace(received, ids=received.ids.flip(0))
             trial.call("experts", call, native, received.counts, **_arguments(trial, other))
-        _judge(trial, path, result, _expected(trial, received))
+        _judge(trial, path, result, due)
 
 
 def _judge(trial: Trial, path: str, result: object, due: dict[str, Tensor]) -> None:

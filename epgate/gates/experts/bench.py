@@ -21,23 +21,6 @@ from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT
 MAIN_GRAD = "main-grad"
 
 
-class _Seed(torch.autograd.Function):
-    """A scalar that sends a given gradient back. `backward(grad)` would import sympy, in every rank."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, grad: Tensor) -> Tensor:
-        ctx.grad = grad
-        return out.new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.grad, None
-
-
-def send_back(out: Tensor, grad: Tensor) -> None:
-    _Seed.apply(out, grad).backward()  # type: ignore[no-untyped-call]
-
-
 class Bench:
     def __init__(self, trial: Trial, subject: Any = None) -> None:
         self.trial, self.check, self.geometry = trial, trial.check, trial.geometry
@@ -84,7 +67,7 @@ class Bench:
             raise Abandoned
         size = len(self.local) * self.geometry.hidden * self.geometry.intermediate
         self.dirty(out.numel(), out.numel() * self.geometry.top_k, *([size, 2 * size] if size < 2**27 else []))
-        self.trial.call("backward", send_back, out, grad)
+        self.trial.call("backward", torch.autograd.backward, out, grad)
 
     def dirty(self, *sizes: int) -> None:
         # On the CPU the rank's allocator already hands out nothing but NaN.

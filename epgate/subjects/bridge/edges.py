@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from epgate.subjects.bridge.activation import swiglu_backward
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows
 from epgate.subjects.bridge.metadata import Metadata
-from epgate.subjects.kernels.combine import canonical_combine_v1
+from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 
 if TYPE_CHECKING:
     from epgate.subjects.bridge.layer import Bridge
@@ -36,8 +36,7 @@ class Up(torch.autograd.Function):
         groups, d_x, d_weight = Groups(starts, ends, len(gather)), None, None
         if ctx.needs_input_grad[0]:
             d_rows = multiply_rows(ctx.bridge.backend, Rows(d_pre), groups, weight.mT)
-            ones = torch.ones_like(slot_to_row, dtype=torch.float32)
-            d_x = canonical_combine_v1(d_rows, slot_to_row, ones, admitted=True)
+            d_x = sum_slots(d_rows, slot_to_row)
         if ctx.needs_input_grad[1]:
             d_weight = ctx.bridge._weight_gradient("w_gate_up", ctx.owner, Rows(d_pre), Rows(x, gather), groups)
         return d_x, d_weight, None, None

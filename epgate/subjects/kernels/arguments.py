@@ -1,4 +1,4 @@
-"""The checks on a tensor argument that need none of its data."""
+"""The checks on arguments that need no tensor's data."""
 
 import torch
 from torch import Tensor
@@ -25,6 +25,11 @@ def require(
             raise ValueError(f"{name} is on {value.device}, required the CPU or a CUDA device")
     elif value.device != device:
         raise ValueError(f"{name} is on {value.device}, required {device}")
+
+
+def require_even_share(experts: int, world: int) -> None:
+    if experts < 1 or experts % world:
+        raise ValueError(f"{experts} experts cannot be shared evenly among {world} ranks")
 
 
 def resolved(device: torch.device | str) -> torch.device:

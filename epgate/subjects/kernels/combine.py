@@ -69,6 +69,12 @@ def _kernels(cuda: bool) -> _Kernels:
     return cast(_Kernels, import_module("epgate.subjects.kernels.combine_triton") if cuda else combine_cpu)
 
 
+def sum_slots(rows: Tensor, slot_to_row: Tensor) -> Tensor:
+    """The input gradient: a token's row gradients added in FP32, in slot order from +0, and rounded once."""
+    ones = torch.ones(slot_to_row.shape, dtype=torch.float32, device=rows.device)
+    return canonical_combine_v1(rows, slot_to_row, ones, admitted=True)
+
+
 def _check_map(slot_to_row: Tensor, row_count: int) -> None:
     if slot_to_row.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError("slot_to_row cannot be checked inside a CUDA graph: admit it first and pass admitted=True")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from epgate.subjects import lifetime
-from epgate.subjects.kernels.arguments import require
+from epgate.subjects.kernels.arguments import require, require_even_share
 from epgate.subjects.protocols import REFUSALS, Geometry
 from epgate.subjects.redundant import swiglu
 from epgate.subjects.redundant.buffer import Buffer, Expert, Layout, Rows, Storage
@@ -74,8 +74,7 @@ class Adapter(ABC):
     ) -> None:
         check_settings(settings)
         self.peers, self.geometry = Peers(group, device), geometry
-        if geometry.experts < 1 or geometry.experts % self.peers.world:
-            raise ValueError(f"{geometry.experts} experts cannot be shared evenly among {self.peers.world} ranks")
+        require_even_share(geometry.experts, self.peers.world)
         count = _positive("slots", geometry.experts // self.peers.world if slots is None else slots)
         height = _positive("padding", self.default_padding if padding is None else padding)
         self._in_flight: Callable[[], Batch | None] = lambda: None

@@ -96,7 +96,8 @@ class DistributedBuffer:
         borrowed = plan.borrowed[self.peers.rank]
         used = self._pools[torch.float32].flat[: len(borrowed)]
         guests = [cast(Expert, cast(Rows, storage.grads)[expert]) for expert in borrowed[self.slots :]]
-        outgoing = torch.cat([used, *(torch.cat([part.flatten() for part in guest])[None] for guest in guests)])
+        flat = [torch.cat([part.flatten() for part in guest])[None] for guest in guests]
+        outgoing = torch.cat([used, *flat]) if flat else used
         lent, to_ranks, from_ranks = self._traffic(plan)
         returned = self.peers.move_few(outgoing, from_ranks, to_ranks)
         # One at a time, by ascending rank and slot: no atomics, so a rerun gives the same bytes.

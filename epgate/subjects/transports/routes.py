@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from epgate.subjects.kernels.arguments import require
-from epgate.subjects.kernels.combine import canonical_combine_v1
+from epgate.subjects.kernels.arguments import require, require_even_share
+from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 from epgate.subjects.kernels.delivery import EXPERT, admit_delivery
 from epgate.subjects.protocols import REFUSALS, Geometry
 from epgate.subjects.transports.peers import Peers
@@ -45,10 +45,10 @@ def admit_together(
     peers.agree("delivery admission", problem)
 
 
-def sum_slots(rows: Tensor, slot_to_row: Tensor) -> Tensor:
-    """The input gradient: a token's row gradients added in FP32, in slot order from +0, and rounded once."""
-    ones = torch.ones(slot_to_row.shape, dtype=torch.float32, device=rows.device)
-    return canonical_combine_v1(rows, slot_to_row, ones, admitted=True)
+def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
+    # As plain integers, because few operators take FP8 or the wider unsigned types.
+    plain = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.element_size(), tensor.dtype)
+    return tensor.detach().view(plain).index_select(0, index).view(tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,7 @@ class RouteMover:
     def __init__(self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str) -> None:
         self.peers = Peers(group, device)
         self.geometry = geometry
-        if geometry.experts < 1 or geometry.experts % self.peers.world:
-            raise ValueError(f"{geometry.experts} experts cannot be shared evenly among {self.peers.world} ranks")
+        require_even_share(geometry.experts, self.peers.world)
         self._serial = 0
 
     def dispatch(
@@ -163,7 +162,7 @@ class RouteMover:
         peers, geometry = self.peers, self.geometry
         token, slot = order // geometry.top_k, order % geometry.top_k
         labels = torch.stack([torch.full_like(order, peers.rank), token, slot, expert_ids.take(order)], dim=1).int()
-        parts = [x.detach().index_select(0, token), labels, *(_pick(extra, token) for extra in extras)]
+        parts = [x.detach().index_select(0, token), labels, *(take_rows(extra, token) for extra in extras)]
         return peers.move(parts, sent, arrived)
 
     def _terms(self, x: Tensor, extras: Sequence[Tensor]) -> str:
@@ -195,12 +194,6 @@ class RouteMover:
 
 def _leaf(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.bfloat16, device=device, requires_grad=True)
-
-
-def _pick(extra: Tensor, token: Tensor) -> Tensor:
-    # As plain integers, because few operators take FP8 or the wider unsigned types.
-    plain = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(extra.element_size(), extra.dtype)
-    return extra.detach().view(plain).index_select(0, token).view(extra.dtype)
 
 
 class _Sent(torch.autograd.Function):

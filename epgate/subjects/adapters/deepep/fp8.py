@@ -26,8 +26,3 @@ def quantise(x: Tensor, wire: str) -> tuple[Tensor, Tensor]:
     if wire == "fp8_ue8m0":
         scales = exponents.to(torch.uint8).flatten().view(torch.int32).view(tokens, hidden // (4 * GROUP))
     return data, scales
-
-
-def take(data: Tensor, index: Tensor) -> Tensor:
-    """Rows of a tensor of any dtype; few operators take FP8."""
-    return data.view(torch.uint8).index_select(0, index).view(data.dtype)

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.subjects.adapters.deepep import buffers, fp8
+from epgate.subjects.adapters.deepep import buffers
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
 from epgate.subjects.adapters.deepep.library import dense, dense_ids, unfilled
 from epgate.subjects.adapters.deepep.limits import LOW_LATENCY, check_distinct
 from epgate.subjects.kernels.arguments import require
 from epgate.subjects.protocols import Geometry
-from epgate.subjects.transports.routes import check_dispatch
+from epgate.subjects.transports.routes import check_dispatch, take_rows
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class LowLatency(DeepEPSubject):
         if self.wire == "bf16":
             rows = packed.flatten(0, 1).index_select(0, places)
         else:
-            rows = fp8.take(packed[0].flatten(0, 1), places), packed[1][expert, at]
+            rows = take_rows(packed[0].flatten(0, 1), places), packed[1][expert, at]
         handle = Handle(self, native, places, ids, dense(weights.clone()))
         return rows, expert + self.rank * self.local_experts, handle
 

@@ -13,9 +13,9 @@ from epgate.subjects.adapters.deepep.base import DeepEPSubject
 from epgate.subjects.adapters.deepep.limits import NORMAL, check_nodes
 from epgate.subjects.adapters.deepep.link import Arrival, Link
 from epgate.subjects.kernels.arguments import require
-from epgate.subjects.kernels.combine import canonical_combine_v1
+from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 from epgate.subjects.protocols import Geometry
-from epgate.subjects.transports.routes import check_dispatch, sum_slots
+from epgate.subjects.transports.routes import check_dispatch, take_rows
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Normal(DeepEPSubject):
         if arrival.scales is None:
             rows, arrived_weights = _Dispatched.apply(x, weights, self.link, arrival, tokens, slot_to_row)  # type: ignore[no-untyped-call]
         else:
-            rows = fp8.take(arrival.rows, tokens), arrival.scales[tokens]
+            rows = take_rows(arrival.rows, tokens), arrival.scales[tokens]
         handle = Handle(self.link, arrival.handle, routes, slot_to_row, arrived_weights)
         return rows, keys[:routes] + self.rank * self.local_experts, handle
 
