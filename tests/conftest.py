@@ -1,4 +1,29 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epgate.harness.admission.shelf import read_receipts
+
+ROOT = Path(__file__).parents[1]
 
 # Tests run side by side, and start ranks. Thread pools would only fight them for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def measure(tmp_path):
+    """`epgate run` with these options, each given once for each of its values -> the receipts."""
+
+    def run(status, **options):
+        words = [f"--{name}={value}" for name, values in options.items() for value in values]
+        command = [sys.executable, ROOT / "run_gates.py", "run", "--out", tmp_path / "out", "--timeout=300", *words]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        assert done.returncode == status, done.stdout + done.stderr
+        shelf = read_receipts([tmp_path / "out"], None)
+        assert not shelf.rejected
+        return shelf.receipts
+
+    return run

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from epgate.gates.check import raw
 from epgate.subjects.bridge import Bridge
 
 
@@ -16,7 +17,7 @@ def results(call, x, ids, scores, w_gate_up, w_down, grad):
 
 
 def same(these, those):
-    return all(torch.equal(a, b) for a, b in zip(these, those, strict=True))
+    return all(a.dtype == b.dtype and torch.equal(raw(a), raw(b)) for a, b in zip(these, those, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.parametrize("page", ["bridge.md", "kernels.md"])
+def test_the_first_example_gives_gradients(page):
+    exec(blocks(page, "python")[0], names := {})
+    leaves = [value for value in names.values() if torch.is_tensor(value) and value.is_leaf and value.requires_grad]
+    assert leaves and all(getattr(leaf, "main_grad", leaf.grad).any() for leaf in leaves)
+
+
 def test_the_ten_minute_walk(project):
     shutil.copy(ROOT / "examples/own_transport.py", project.folder / "mine.py")
     (project.folder / "policy.toml").write_text(blocks("own-subject.md", "toml")[0])

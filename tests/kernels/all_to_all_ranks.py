@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+from epgate.gates.check import raw
 from epgate.subjects.kernels.combine import canonical_combine_v1
 from epgate.subjects.kernels.delivery import DeliveryError
 from epgate.subjects.protocols import Geometry
@@ -46,11 +47,11 @@ def require_right(out, x, ids, weights):
     want, grad = canonical_combine_v1(expert(copies, ids.flatten()), index, local), torch.randn_like(x)
     want.backward(grad)
     out.backward(grad)
-    assert torch.equal(out, want)
+    assert torch.equal(raw(out), raw(want))
     if weights.requires_grad:
-        assert torch.equal(weights.grad, local.grad)
+        assert torch.equal(raw(weights.grad), raw(local.grad))
     if x.requires_grad:
-        assert torch.equal(x.grad, sum(copies.grad.view(-1, 3, 7).float().unbind(1)).bfloat16())
+        assert torch.equal(raw(x.grad), raw(sum(copies.grad.view(-1, 3, 7).float().unbind(1)).bfloat16()))
 
 
 def round_trip(transport, given=None):

@@ -1,34 +1,16 @@
-import base64
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from epgate.receipts.schema import Receipt
-
-ROOT = Path(__file__).parents[2]
-
 
 @pytest.fixture
-def load_table():
-    if not (path := os.environ.get("EPGATE_TEST_LOAD_TABLE")):
-        pytest.skip("EPGATE_TEST_LOAD_TABLE names no measured load table of 64 experts")
-    return Path(path).resolve()
-
-
-@pytest.fixture
-def measure(tmp_path):
-    """`epgate run` with these options, each given once for each of its values -> the receipts."""
-
-    def run(status, **options):
-        words = [f"--{name}={value}" for name, values in options.items() for value in values]
-        command = [sys.executable, ROOT / "run_gates.py", "run", "--out", tmp_path / "out", "--timeout=300", *words]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
-        assert done.returncode == status, done.stdout + done.stderr
-        payloads = [json.loads(file.read_bytes())["payload"] for file in (tmp_path / "out").rglob("*.json")]
-        return [Receipt.model_validate(json.loads(base64.b64decode(payload))["predicate"]) for payload in payloads]
-
-    return run
+def load_table(tmp_path):
+    """Of 64 experts: the one that is named, or else a skewed one from a seed."""
+    if named := os.environ.get("EPGATE_TEST_LOAD_TABLE"):
+        return Path(named).resolve()
+    loads = 1 + 1000 * np.random.default_rng(0).dirichlet(np.full(64, 0.3), 3)
+    (path := tmp_path / "loads.json").write_text(json.dumps({"logical_count": loads.astype(int).tolist()}))
+    return path

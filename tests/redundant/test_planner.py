@@ -68,7 +68,7 @@ def test_experts_must_divide_among_ranks():
 
 @pytest.mark.parametrize("world", [8, 16, 64])
 @pytest.mark.parametrize("slots", [1, 8])
-def test_measured_load(load_table, world, slots):
+def test_a_load_table(load_table, world, slots):
     rng = np.random.default_rng(0)
     for load in np.array(json.loads(load_table.read_text())["logical_count"]):
         clocks = rng.standard_exponential((world, 256, len(load))) / load

@@ -32,7 +32,7 @@ def test_a_run_that_can_use_no_slot_does_not_pass(measure):
     assert "NVLink with multicast" in reasons["moonep"]
 
 
-def test_a_measured_load_table(measure, load_table):
+def test_a_load_table(measure, load_table):
     (receipt,) = measure(0, subject=["redundant-experts"], world=[8], gate=["plan", "slots"], routing=[load_table])
     assert verdicts(receipt) == {("plan", "passed"), ("slots", "passed")}
     assert all(result.routing_sha256 for result in receipt.results)

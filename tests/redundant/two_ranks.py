@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch.utils.checkpoint import checkpoint
 
 from epgate.gates.case import Case, Draw
+from epgate.gates.check import raw
 from epgate.gates.redundant.plain import plain_run
 from epgate.gates.trial import Trial
 from epgate.oracles.layer import moe_layer
@@ -131,7 +132,7 @@ def torch_checkpointing_and_autocast_change_no_byte(_):
         partial(checkpoint, use_reentrant=True),
         lambda forward, *arguments: torch.autocast("cpu")(forward)(*arguments),
     ):
-        assert all(torch.equal(got, want) for got, want in zip(step(run), plain, strict=True))
+        assert all(torch.equal(raw(got), raw(want)) for got, want in zip(step(run), plain, strict=True))
 
 
 def the_plain_run_is_close_to_its_reference(_):
