@@ -21,10 +21,14 @@ from epgate.oracles.combine import PROGRAMS, Slots, any_order
 
 BOTH = ("rows", "weights")
 NAN = float("nan")
+_MOST_DIRTIED = 2**28  # elements; the subject needs the rest of the device
 
 
 def dirty_free_memory(device: torch.device, *sizes: int) -> None:
     """Leave NaN in blocks of these many BF16 elements, and of twice as many, for the allocator to hand out next."""
+    if device.type == "cpu":
+        return  # the rank's allocator already hands out nothing but NaN
+    sizes = tuple(size for size in sizes if size < _MOST_DIRTIED)
     blocks = [torch.full((n * size,), -1, dtype=torch.int16, device=device) for size in sizes for n in (1, 1, 2)]
     del blocks
 
@@ -102,11 +106,9 @@ class Flight(ABC):
         self._kept.append((stage, what, result, result.detach().clone()))
 
     def dirty(self) -> None:
-        # On the CPU the rank's allocator already hands out nothing but NaN.
-        if self.trial.device.type != "cpu":
-            geometry = self.trial.geometry
-            size = len(self.mine) * geometry.hidden
-            dirty_free_memory(self.trial.device, size, size * geometry.top_k, len(self.mine) * geometry.top_k)
+        geometry = self.trial.geometry
+        size = len(self.mine) * geometry.hidden
+        dirty_free_memory(self.trial.device, size, size * geometry.top_k, len(self.mine) * geometry.top_k)
 
     def own(self, field: Field) -> Tensor:
         """[T,H] for this rank's tokens."""

@@ -64,6 +64,19 @@ class _Spread:
         huge = rows.new_full((total, hidden), NAN).index_copy_(0, places, rows)
         far = torch.where(active, places[slot_to_row], -1)
         self.trial.notes.add(f"large-offsets: the largest offset was {(int(far.max()) + 1) * hidden - 1} elements")
+        before = _contents(huge, places, far)
         out = self.subject.combine(huge, far, weights)
-        torch.cuda.synchronize()  # a wrapped offset often traps, and that is the subject's doing
+        # This waits for the GPU: a wrapped offset often traps, and that is the subject's doing.
+        for name, after in _contents(huge, places, far).items():
+            self.trial.check.bits("combine", f"the input {name}, changed by the call,", after, before[name])
         return out
+
+
+def _contents(huge: Tensor, places: Tensor, far: Tensor) -> dict[str, Tensor]:
+    """Enough to show any change, with no second huge tensor: each other row is one value throughout."""
+    bits = huge.detach().view(torch.int16)
+    return {
+        "rows": bits[places],
+        "rows, by each one's least and greatest bits": torch.stack([bits.amin(dim=1), bits.amax(dim=1)], dim=1),
+        "slot_to_row": far.clone(),
+    }

@@ -4,10 +4,10 @@ Failures are injected into the class of the subject's `buffer`, on every rank al
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from epgate.gates.batch import sharp_batch
 from epgate.gates.case import Case, Setting
@@ -122,9 +122,14 @@ def _reset(watch: _Watch) -> None:
 def _failed_allocation(watch: _Watch) -> None:
     watch.open()
     watch.expect("the cleanup", run_cleanups, [0])
-    with _replaced(type(watch.buffers[0]), "__init__", _fail), suppress(SubjectError):
-        watch.open()
-        watch.trial.check.fail("setup", "a new instance was made, although no buffer could be allocated")
+    allocate = Mock(side_effect=_fail)
+    with _replaced(type(watch.buffers[0]), "__init__", allocate):
+        try:
+            watch.open()
+            watch.trial.check.fail("setup", "a new instance was made, although no buffer could be allocated")
+        except SubjectError:
+            if not allocate.called:
+                raise  # it failed for a reason of its own, so nothing was learnt about a failed allocation
     watch.expect("the cleanup, after an allocation that failed,", run_cleanups, [])
 
 

@@ -142,8 +142,7 @@ def run(trial: Trial) -> None:
         if due is None:
             _refusals(trial, path, partial(call, native), received.counts, given)
             continue
-        if trial.device.type != "cpu":
-            dirty_free_memory(trial.device, received.ids.numel(), 2**19)
+        dirty_free_memory(trial.device, received.ids.numel(), 2**19)
         with trial.unchanged("experts", **given):
             result = trial.call("experts", call, native, received.counts, **given)
             # A second result must not take the first one's memory.

@@ -70,9 +70,7 @@ class Bench:
         self.trial.call("backward", torch.autograd.backward, out, grad)
 
     def dirty(self, *sizes: int) -> None:
-        # On the CPU the rank's allocator already hands out nothing but NaN.
-        if self.trial.device.type != "cpu":
-            dirty_free_memory(self.trial.device, *(size for size in sizes if size < 2**28))
+        dirty_free_memory(self.trial.device, *sizes)
 
     def gradients_if_any(self) -> Collection[str]:
         return DIFFERENTIABLE if self.trial.declared.limits.backward else ()

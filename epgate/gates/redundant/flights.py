@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import Batch
-from epgate.gates.flight import NAN, Flight
+from epgate.gates.flight import NAN, Flight, dirty_free_memory
 from epgate.gates.redundant.groups import Groups, audit
 from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.trial import Abandoned, NotMeasured, Trial
@@ -96,6 +96,7 @@ class Stepwise(Whole):
         self.loaded.check_slots(self.experts_to_copy)
 
     def compute(self) -> Tensor:
+        dirty_free_memory(self.trial.device, self.rows.numel())
         with self.trial.unchanged("experts", rows=self.rows):
             outputs: Tensor = self.trial.call("experts", self.subject.compute, self.rows, self.handle)
         if not self.check.tensor("experts", "compute's result", outputs, self.rows.shape, torch.bfloat16):

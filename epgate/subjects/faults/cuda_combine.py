@@ -39,6 +39,16 @@ class WrappedBackwardOffsets(_OnCuda):
         return out
 
 
+@fault("large-offsets")
+class WrappedStore(_OnCuda):
+    """Keeps only 31 bits of an offset that it stores to, and so writes into its input."""
+
+    def combine(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
+        if len(rows) > self.edge:
+            rows.data[self.edge // 3, 0] = 0
+        return canonical_combine_v1(rows, slot_to_row, weights, admitted=True)
+
+
 @fault("graph-replay")
 class RoutingFixedAtCapture(_OnCuda):
     """Plans the routing outside the graph, so every replay follows the warm-up's plan."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from epgate.subjects.adapters.deepep import library
+from epgate.subjects.adapters.deepep import buffers, library
 from epgate.subjects.adapters.deepep.limits import MAX_NODES_A_TOKEN, NORMAL, RANKS_A_NODE, breach
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry
@@ -18,6 +18,7 @@ class DeepEPSubject:
     # DeepEP needs the group only to exchange memory handles.
     backend = "gloo"
     limits: dict[str, Any] = NORMAL
+    features: tuple[str, ...] = ("in-flight", "cleanup-registry")
     low_latency = False
 
     def __init__(
@@ -37,6 +38,11 @@ class DeepEPSubject:
             raise ValueError(f"DeepEP runs on the current device, cuda:{torch.cuda.current_device()}, not {device}")
         self.local_experts = geometry.experts // self.world
         self.package = self.load()
+
+    @property
+    def buffer(self) -> Any:
+        """The group's `deep_ep.Buffer` for this mode. Making it is collective."""
+        return buffers.normal(self.package, self.group)
 
     @staticmethod
     def load() -> Any:

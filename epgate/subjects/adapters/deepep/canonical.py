@@ -24,7 +24,7 @@ class Canonical(DeepEPSubject):
     """Every rank of `group` makes the same calls, backward included. What one rank refuses, all refuse."""
 
     reduction = "canonical_v1"
-    features: tuple[str, ...] = ("in-flight", "collective-refusal", "canonical-gradients")
+    features = (*DeepEPSubject.features, "collective-refusal", "canonical-gradients")
 
     def __init__(
         self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"

@@ -30,7 +30,7 @@ def load() -> Any:
         raise Missing(f"the deep_ep package does not import: {type(error).__name__}: {error}") from error
     runtime = sys.modules.get(getattr(getattr(package, "Config", None), "__module__", ""))
     # DeepEP's `Buffer` is a Python wrapper round the compiled class of the same name.
-    wrapper = getattr(getattr(getattr(package, "Buffer", None), "__init__", None), "__globals__", {})
+    wrapper = getattr(getattr(getattr(package, "Buffer", None), "dispatch", None), "__globals__", {})
     compiled = isinstance(getattr(runtime, "__loader__", None), ExtensionFileLoader)
     if not (compiled and hasattr(runtime, "Buffer") and any(value is runtime for value in wrapper.values())):
         raise Missing("the deep_ep on the import path is not DeepEP: its Buffer does not rest on the compiled runtime")

@@ -30,7 +30,6 @@ class LowLatency(DeepEPSubject):
     reduction = "canonical_v1"
     wire = "bf16"
     limits = LOW_LATENCY
-    features: tuple[str, ...] = ("in-flight",)
     low_latency = True
     logfmt = False
 
@@ -43,7 +42,12 @@ class LowLatency(DeepEPSubject):
         depth, needed = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 2 * (self.capacity + 1)
         if depth < needed:
             raise ValueError(f"NVSHMEM_QP_DEPTH is {depth}; {self.capacity} tokens a rank need {needed}")
-        self._buffer()
+        _ = self.buffer  # made now, where every rank takes part
+
+    @property
+    def buffer(self) -> Any:
+        geometry = self.geometry
+        return buffers.low_latency(self.package, self.group, self.capacity, geometry.hidden, geometry.experts)
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Any, Tensor, Handle]:
         """Rows come grouped by expert, in an order that changes from call to call. On an FP8 wire: (data, scales)."""
@@ -85,12 +89,8 @@ class LowLatency(DeepEPSubject):
         )[0]
         return out
 
-    def _buffer(self) -> Any:
-        geometry = self.geometry
-        return buffers.low_latency(self.package, self.group, self.capacity, geometry.hidden, geometry.experts)
-
     def _call(self, name: str, *args: Any, **options: Any) -> list[Any]:
-        method = getattr(self._buffer(), name)
+        method = getattr(self.buffer, name)
         with unfilled():
             *results, event, hook = method(
                 *args, **options, async_finish=self.overlap == "event", return_recv_hook=self.overlap == "hook"

@@ -30,7 +30,6 @@ class Handle:
 class Normal(DeepEPSubject):
     reduction = "rank_partials"
     wire = "bf16"
-    features: tuple[str, ...] = ("in-flight",)
 
     def __init__(
         self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
