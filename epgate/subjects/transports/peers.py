@@ -62,9 +62,10 @@ class Peers:
         if self.world == 1:
             return mine[None]
         if not self._on_host:
-            table = mine.new_empty(self.world * len(mine), device=self.device)
-            dist.all_gather_into_tensor(table, mine.to(self.device), self.group)
-            return table.cpu().view(self.world, -1)
+            # One hop, where NCCL's all-gather relays through other ranks. On a shared GPU each hop waits for a turn.
+            table = mine.new_empty(self.world, len(mine), device=self.device)
+            dist.all_to_all_single(table, mine.repeat(self.world, 1).to(self.device), group=self.group)
+            return table.cpu()
         # Through one rank: 2R single messages. gloo's all-gather sends R squared, and its gather is slow.
         table = mine.new_empty(self.world, len(mine))
         if self.rank:
