@@ -1,4 +1,7 @@
-"""The harness's own cost: against a bare spawn, for the default run, and as tokens grow. Run it on an idle machine."""
+"""The harness's own cost: against a bare spawn, for the default run, and as tokens grow. Run it on an idle machine.
+
+Exits 1 if a target is missed.
+"""
 
 import argparse
 import contextlib
@@ -63,38 +66,45 @@ def cost(command: list[str], folder: str) -> Cost:
     return Cost(seconds, peak / 1e9, int(cases[1].replace(",", "")) if cases else 0)
 
 
-def spawn(folder: str) -> None:
+def spawn(folder: str) -> bool:
     Path(folder, "bare.py").write_text(BARE_SPAWN)
     bare = cost([sys.executable, "bare.py"], folder)
     gates = cost([*COMMAND, "--subject", "all-to-all", "--world", "16"], folder)
     print(f"bare spawn of 16 ranks    {bare}")
     print(f"all-to-all at world 16    {gates}: {gates.seconds / bare.seconds:.2f} spawns")
+    return gates.seconds <= 3 * bare.seconds
 
 
-def default(folder: str) -> None:
-    print(f"default run               {cost(COMMAND, folder)}")
+def default(folder: str) -> bool:
+    run = cost(COMMAND, folder)
+    print(f"default run               {run}")
+    return run.seconds < 120 and run.gigabytes < 4
 
 
-def tokens(folder: str) -> None:
+def tokens(folder: str) -> bool:
     # Only gates whose sizes all follow --tokens: the others' fixed cost would flatter the ratio.
-    before, gates = None, ["--gate", "delivery", "--gate", "gradients"]
+    before, met, gates = None, True, ["--gate", "delivery", "--gate", "gradients"]
     for count in (24, 240, 2400):
         now = cost([*COMMAND, "--subject", "all-to-all", "--world", "8", *gates, "--tokens", str(count)], folder)
         growth = before and f": {now.seconds / before.seconds:.1f} and {now.gigabytes / before.gigabytes:.1f} times"
         print(f"world 8, {count:4} tokens      {now}{growth or ''}")
+        if before:
+            met &= now.seconds <= 10 * before.seconds and now.gigabytes <= 10 * before.gigabytes
         before = now
+    return met
 
 
-def main() -> None:
+def main() -> int:
     parts = {"spawn": spawn, "default": default, "tokens": tokens}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     chosen = parser.parse_args().only or parts
     print(f"{os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
-        for name in chosen:
-            parts[name](folder)
+        missed = [name for name in chosen if not parts[name](folder)]
+    print(f"MISSED: {', '.join(missed)}" if missed else "All targets met")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""Times `epgate verify` on 1,000 receipts, process start included. The target is under 2 s."""
+"""Times `epgate verify` on 1,000 receipts, process start included. Exits 1 unless that is under 2 s."""
 
 import argparse
 import resource
@@ -21,7 +21,7 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--receipts", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=5)
@@ -45,7 +45,8 @@ def main() -> None:
             cpus.append(cpu_seconds() - cpu)
     print(f"{arguments.receipts} receipts of {len(receipt.results)} modes and {size / 1000:.0f} kB each")
     print(f"median of {arguments.repeats}: {statistics.median(walls):.2f} s wall, {statistics.median(cpus):.2f} s CPU")
+    return int(arguments.receipts <= 1000 and statistics.median(walls) >= 2)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
