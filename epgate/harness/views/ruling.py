@@ -10,6 +10,7 @@ from epgate.harness.views import markdown
 from epgate.harness.views.text import COLOURS, count, for_log, one_line, quoted, say
 from epgate.receipts.coverage import describe_setting
 from epgate.receipts.decision import Decision, Failure, Finding, Gap
+from epgate.receipts.requirement import Requirement
 from epgate.receipts.schema import Verdict
 
 _WORDS: dict[Verdict, str] = {"passed": "OK", "failed": "FAILED", "not_measured": "MISSING"}
@@ -121,10 +122,18 @@ class Ruling:
                 if rest:
                     yield quoted(rest, "    ")
                 yield from _modes(gates) if gates else ["    every required mode"]
-            yield "  To measure it:"
+            yield one_line(f"  To measure it{_where(finding.requirement)}:")
             yield one_line(f"    {command}")
         for note in finding.notes:
             yield one_line(f"  Note: {note}")
+
+
+def _where(requirement: Requirement) -> str:
+    """What the command cannot say of itself: on one machine it would measure another setting."""
+    nodes = requirement.rule.nodes
+    if (nodes or 1) > 1 or requirement.topology == "multi-node":
+        return f", under torchrun on {nodes or 'several'} nodes"
+    return ", with a GPU for each rank" if requirement.topology == "gpu-per-rank" else ""
 
 
 def _modes(gates: dict[str, list[str]]) -> Iterator[str]:
