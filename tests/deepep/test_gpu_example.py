@@ -1,32 +1,67 @@
 """The receipts in examples/gpu, which a real GPU earned, against the two policies beside them."""
 
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-from epgate.harness.admission.judging import decide
-from epgate.harness.admission.policy_file import read_policy
+import pytest
+
+from epgate.gates.catalogue import ROUTINGS
 from epgate.harness.admission.shelf import read_receipts
-from epgate.harness.binding.freshness import Checkout
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "gpu"
-
-
-def decision_on(name):
-    policy = read_policy(EXAMPLE / name)
-    shelf = read_receipts([EXAMPLE / "receipts"], list(policy.trusted.values()))
-    assert shelf.opened and not shelf.rejected
-    return decide(policy, shelf)
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "gpu"
 
 
-def test_for_the_measured_code_they_admit_one_gpu_and_not_rdma(monkeypatch):
-    # That code is an earlier commit, which a source archive does not have.
-    monkeypatch.setattr(Checkout, "_differences", lambda self, code: (None, ()))
-    assert decision_on("one-gpu.toml").admitted
-    (finding,) = decision_on("rdma.toml").findings
-    assert finding.verdict == "not_measured" and not finding.passed
-    assert {gap.world for gap in finding.gaps} == {16}
+@pytest.fixture(scope="module")
+def receipts():
+    shelf = read_receipts([EXAMPLE / "receipts"], None)
+    assert not shelf.rejected
+    return shelf.receipts
 
 
-def test_for_the_code_as_it_is_now_they_are_stale():
-    decision = decision_on("one-gpu.toml")
-    assert decision.verdict == "not_measured"
-    assert all(finding.gaps and all("stale" in gap.why for gap in finding.gaps) for finding in decision.findings)
+@pytest.fixture
+def measured(receipts, tmp_path):
+    """The code that was measured. Later commits may change it, and a source archive has no earlier one."""
+    (commit,) = {receipt.git.commit for receipt in receipts}
+    git = shutil.which("git")
+    archive = git and subprocess.run([git, "-C", ROOT, "archive", commit, "epgate"], capture_output=True).stdout
+    if not archive:
+        pytest.skip(f"needs the commit {commit}")
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    return tmp_path
+
+
+def verify(policy, root):
+    words = ["verify", EXAMPLE / "receipts", "--policy", EXAMPLE / policy, "--root", root]
+    return subprocess.run([sys.executable, ROOT / "run_gates.py", *words], capture_output=True, text=True)
+
+
+def test_they_admit_the_measured_code_on_one_gpu_until_it_is_edited(measured):
+    assert verify("one-gpu.toml", measured).returncode == 0
+    with (measured / "epgate/subjects/kernels/combine_triton.py").open("a") as kernel:
+        kernel.write("# edited\n")
+    denied = verify("one-gpu.toml", measured)
+    assert denied.returncode == 3 and "combine_triton.py has changed" in denied.stdout
+
+
+def test_they_do_not_admit_rdma(measured):
+    denied = verify("rdma.toml", measured)
+    assert denied.returncode == 3 and "Not measured at world 16" in denied.stdout
+    assert "To measure it, under torchrun on several nodes:" in denied.stdout
+
+
+def test_they_cover_every_routing_in_each_setting_that_the_manual_lists(receipts):
+    passed = {
+        (receipt.subject.name, receipt.setting.world, receipt.setting.model, result.gate, result.routing)
+        for receipt in receipts
+        for result in receipt.results
+        if receipt.complete and result.verdict == "passed"
+    }
+    settings = [("all-to-all", 8, None), ("all-to-all", 16, None)]
+    for mode in ("normal", "canonical", "low-latency"):
+        settings += [(f"deepep-{mode}", 8, model) for model in ("qwen3.5-397b", "deepseek-v3")]
+    for setting in settings:
+        gates = ["delivery"] if setting[0] == "deepep-low-latency" else ["delivery", "gradients"]
+        assert {(*setting, gate, routing) for gate in gates for routing in ROUTINGS} <= passed
