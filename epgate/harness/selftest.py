@@ -27,7 +27,7 @@ class Finding:
     failed: dict[str, str] = field(default_factory=dict)  # by gate: its first reason
     unmeasured: str | None = None
     elsewhere: bool = False  # it is for another device
-    objections: frozenset[str] = frozenset()  # the tolerance criteria that would have failed it
+    objections: frozenset[str] | None = None  # the tolerance criteria that would have failed it, if they were tried
 
     @property
     def as_required(self) -> bool:
@@ -41,6 +41,7 @@ class SelfTest:
     request: Request
     seeds: int
     everything: bool  # every gate against every fault, and every case under every seed
+    gates_only: bool = False  # without the tolerance tests
 
     def findings(self, subjects: Sequence[Seeded]) -> Iterator[Finding]:
         """As they come."""
@@ -79,7 +80,7 @@ class SelfTest:
             return finding
         for job in jobs:
             crew = Crew(cluster, subject, job.world, job.on_ranks, self.request.device, job.modules)
-            if job is jobs[0] and any(step.cases for step in job.steps):
+            if not self.gates_only and job is jobs[0] and any(step.cases for step in job.steps):
                 forward = {step.mode.gate.name for step in job.steps if step.mode.gate.direction == "forward"}
                 case = tolerance.plain_case(finding.kind, job.geometry, seeded.gate not in forward)
                 outcome = crew.run(tolerance.__name__, case, self.request.seed, self.request.timeout)

@@ -130,3 +130,4 @@ def test_selftest_reports_beside_the_tolerance_tests(project):
     assert code == 0, text
     assert re.search(r"ReversedSlots +combine +missed +missed +arithmetic", text)
     assert re.search(r"OneSlotDropped +combine +missed +caught +row-order", text)
+    assert "would have caught 0, and allclose at 6e-2 1." in text

@@ -19,9 +19,10 @@ def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
     mislabelled = [Seeded("combines", "TreeSum", "", "rerun"), Seeded("combine_arithmetic", "Bf16Weights", "", None)]
     monkeypatch.setattr(selftest, "seeded_subjects", lambda: mislabelled)
     with pytest.raises(SystemExit) as leaving:
-        main(["selftest", "--seeds", "1"])
+        main(["selftest", "--seeds", "1", "--gates-only"])
     text = capsys.readouterr().out
     assert leaving.value.code == 1 and "MISSED" in text and "FALSE ALARM" in text and "caught nothing" in text
+    assert "would have caught" not in text
 
 
 def test_a_catch_counts_only_for_the_gate_of_its_own_kind():

@@ -28,6 +28,7 @@ def selftest(
     everything: Annotated[
         bool, typer.Option("--all", help="Every gate against every fault, and every case under every seed.")
     ] = False,
+    gates_only: Annotated[bool, typer.Option("--gates-only", help="Leave out the two tolerance tests.")] = False,
     timeout: o.Timeout = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the table as Markdown.")] = False,
 ) -> None:
@@ -42,7 +43,7 @@ def selftest(
     console, findings = Console(highlight=False), []
     if not markdown:
         say(console, _ROW.format("Subject", "Kind", "5e-6 test", "allclose", "Caught by"), "bold")
-    for finding in SelfTest(request, seeds, everything).findings(subjects):
+    for finding in SelfTest(request, seeds, everything, gates_only).findings(subjects):
         if not finding.elsewhere:
             findings.append(finding)
             if not markdown:
@@ -65,7 +66,7 @@ def _cells(finding: Finding) -> list[str]:
     if not finding.as_required:
         problem = "NOT MEASURED" if finding.unmeasured else "MISSED" if finding.seeded.gate else "FALSE ALARM"
         verdict = f"{problem} {verdict}".strip()
-    criteria = [words[name in finding.objections] if finding.cases else "" for name in CRITERIA]
+    criteria = ["" if finding.objections is None else words[name in finding.objections] for name in CRITERIA]
     return [finding.seeded.name, finding.kind, *criteria, verdict or f"none, in {count(finding.cases, 'case')}"]
 
 
@@ -87,10 +88,11 @@ def _show_summary(console: Console, findings: list[Finding], idle: list[str], el
                 say(console, quoted(reason, "  "))
     faults = [finding for finding in findings if finding.seeded.gate]
     sound = [finding for finding in findings if not finding.seeded.gate]
-    whole, close = (sum(name in finding.objections for finding in faults) for name in CRITERIA)
     caught, passed = (sum(finding.as_required for finding in group) for group in (faults, sound))
     say(console, f"\nThe gates caught {caught} of {count(len(faults), 'fault')}.", "bold")
-    say(console, f"The whole-tensor test at 5e-6 would have caught {whole}, and allclose at 6e-2 {close}.")
+    if tried := [finding.objections for finding in faults if finding.objections is not None]:
+        whole, close = (sum(name in objections for objections in tried) for name in CRITERIA)
+        say(console, f"The whole-tensor test at 5e-6 would have caught {whole}, and allclose at 6e-2 {close}.")
     say(console, f"{passed} of {count(len(sound), 'sound subject')} passed.")
     if elsewhere:
         say(console, f"Not run, as they are for another device: {count(elsewhere, 'subject')}.")
