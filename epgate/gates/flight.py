@@ -21,16 +21,19 @@ from epgate.oracles.combine import PROGRAMS, Slots, any_order
 
 BOTH = ("rows", "weights")
 NAN = float("nan")
-_MOST_DIRTIED = 2**28  # elements; the subject needs the rest of the device
 
 
 def dirty_free_memory(device: torch.device, *sizes: int) -> None:
     """Leave NaN in blocks of these many BF16 elements, and of twice as many, for the allocator to hand out next."""
     if device.type == "cpu":
         return  # the rank's allocator already hands out nothing but NaN
-    sizes = tuple(size for size in sizes if size < _MOST_DIRTIED)
     blocks = [torch.full((n * size,), -1, dtype=torch.int16, device=device) for size in sizes for n in (1, 1, 2)]
     del blocks
+
+
+def dirty_beside_weights(device: torch.device, *sizes: int) -> None:
+    """Without the largest blocks, for gates whose expert weights already take gigabytes."""
+    dirty_free_memory(device, *(size for size in sizes if size < 2**28))
 
 
 def _blurred(values: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 import sys
 
 import pytest
+import torch
 
+from epgate.gates.flight import dirty_free_memory
 from epgate.gates.large_offsets import LIMIT, sample_rows
 from epgate.subjects.adapters.sglang import EpGather
 from epgate.subjects.protocols import Geometry
@@ -30,3 +32,10 @@ def test_a_broken_sglang_says_why(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "sglang", raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     assert "OSError: libcuda.so.1 is missing" in EpGather.unavailable("cuda", 1, GEOMETRY)
+
+
+def test_memory_is_dirtied_at_production_size(monkeypatch):
+    rows, filled = 8192 * 10 * 4096, []
+    monkeypatch.setattr(torch, "full", lambda shape, *_, **__: filled.extend(shape))
+    dirty_free_memory(torch.device("cuda"), rows)
+    assert filled == [rows, rows, 2 * rows]

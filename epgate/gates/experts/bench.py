@@ -11,7 +11,7 @@ from epgate.gates.batch import routes_of
 from epgate.gates.case import Draw
 from epgate.gates.experts.owed import Owed
 from epgate.gates.experts.problem import Problem
-from epgate.gates.flight import dirty_free_memory
+from epgate.gates.flight import dirty_beside_weights
 from epgate.gates.guarded import Guarded
 from epgate.gates.placement import expert_ranks, place
 from epgate.gates.routing import Routes, route
@@ -52,7 +52,7 @@ class Bench:
     def forward(self, *inputs: Tensor) -> Tensor:
         """The subject's output for the protocol's five inputs. A malformed one ends the case."""
         tokens, slots = inputs[1].shape
-        self.dirty(tokens * self.geometry.hidden, tokens * slots * self.geometry.hidden)
+        dirty_beside_weights(self.trial.device, tokens * self.geometry.hidden, tokens * slots * self.geometry.hidden)
         out: Tensor = self.trial.call("experts", self.subject.forward, *inputs)
         if not self.check.tensor("experts", "the output", out, (tokens, self.geometry.hidden), torch.bfloat16):
             raise Abandoned
@@ -66,11 +66,9 @@ class Bench:
         if not self.check.that("backward", out.requires_grad, detached):
             raise Abandoned
         size = len(self.local) * self.geometry.hidden * self.geometry.intermediate
-        self.dirty(out.numel(), out.numel() * self.geometry.top_k, *([size, 2 * size] if size < 2**27 else []))
+        weights = [size, 2 * size] if size < 2**27 else []
+        dirty_beside_weights(self.trial.device, out.numel(), out.numel() * self.geometry.top_k, *weights)
         self.trial.call("backward", torch.autograd.backward, out, grad)
-
-    def dirty(self, *sizes: int) -> None:
-        dirty_free_memory(self.trial.device, *sizes)
 
     def gradients_if_any(self) -> Collection[str]:
         return DIFFERENTIABLE if self.trial.declared.limits.backward else ()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epgate.gates.experts.owed import explain_tensor
 from epgate.gates.experts.problem import bf16
-from epgate.gates.flight import dirty_free_memory
+from epgate.gates.flight import dirty_beside_weights
 from epgate.gates.guarded import Guarded
 from epgate.gates.routing import Ints
 from epgate.gates.trial import Trial
@@ -83,7 +83,7 @@ class Ledger:
     def add(self, rows: Rows, present: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor) -> None:
         inputs = {name: present(name, tensor) for name, tensor in self.arguments(rows).items()}
         with self.trial.unchanged("backward", **inputs):
-            dirty_free_memory(self.trial.device, rows.grad.numel(), rows.act.numel(), self.out.numel())
+            dirty_beside_weights(self.trial.device, rows.grad.numel(), rows.act.numel(), self.out.numel())
             self.trial.call("backward", self.subject.accumulate, *inputs.values(), self.out)
         self.added.append(rows)
 
