@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from epgate.gates.catalogue import ROUTINGS
+from epgate.harness.admission.judging import decide
+from epgate.harness.admission.policy_file import read_policy
 from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.binding.freshness import Checkout
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "gpu"
@@ -36,6 +39,22 @@ def measured(receipts, tmp_path):
 def verify(policy, root):
     words = ["verify", EXAMPLE / "receipts", "--policy", EXAMPLE / policy, "--root", root]
     return subprocess.run([sys.executable, ROOT / "run_gates.py", *words], capture_output=True, text=True)
+
+
+def decision_on(name):
+    policy = read_policy(EXAMPLE / name)
+    shelf = read_receipts([EXAMPLE / "receipts"], list(policy.trusted.values()))
+    assert shelf.opened and not shelf.rejected
+    return decide(policy, shelf)
+
+
+def test_taken_as_fresh_they_admit_one_gpu_and_not_rdma(monkeypatch):
+    # This one runs in a shallow clone too.
+    monkeypatch.setattr(Checkout, "_differences", lambda self, code: (None, ()))
+    assert decision_on("one-gpu.toml").admitted
+    (finding,) = decision_on("rdma.toml").findings
+    assert finding.verdict == "not_measured" and not finding.passed
+    assert {gap.world for gap in finding.gaps} == {16}
 
 
 def test_they_admit_the_measured_code_on_one_gpu_until_it_is_edited(measured):

@@ -1,0 +1,41 @@
+"""The lifetime gate's failed allocation counts only if the injected failure was reached."""
+
+import pytest
+import torch
+
+from epgate.gates import lifetime as gate
+from epgate.gates.case import Case, Draw
+from epgate.gates.trial import SubjectError, Trial
+from epgate.subjects import lifetime
+from epgate.subjects.declaration import Declaration
+from epgate.subjects.faults.lifetime import Staging
+from epgate.subjects.protocols import Geometry
+
+
+class Owner:
+    def __init__(self, *_):
+        self.buffer = lifetime.own(Staging, lambda buffer: buffer.destroy()).value
+
+
+class OpensOnce(Owner):
+    opened = False
+
+    def __init__(self, *_):
+        if OpensOnce.opened:
+            raise RuntimeError("a reason of its own")
+        OpensOnce.opened = True
+        super().__init__()
+
+
+def play(subject):
+    case = Case("failed allocation", Geometry(8, 2, 1, 8, 1), Draw("balanced"))
+    declared = Declaration(kind="transport", features=("cleanup-registry",))
+    gate.run(trial := Trial(case, 0, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None))
+    return trial.check
+
+
+def test_only_the_injected_error_is_excused():
+    check = play(Owner)
+    assert check.elements and not check.findings
+    with pytest.raises(SubjectError, match="a reason of its own"):
+        play(OpensOnce)
