@@ -102,7 +102,7 @@ def main() -> int:
     print(f"{os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
         missed = [name for name in chosen if not parts[name](folder)]
-    print(f"MISSED: {', '.join(missed)}" if missed else "All targets met")
+    print(f"MISSED: {', '.join(missed)}" if missed else f"Met: {', '.join(chosen)}")
     return int(bool(missed))
 
 

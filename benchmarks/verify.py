@@ -1,4 +1,7 @@
-"""Times `epgate verify` on 1,000 receipts, process start included. Exits 1 unless that is under 2 s."""
+"""Times `epgate verify` on 1,000 receipts, process start included.
+
+Exits 0 if that is under 2 s, 1 if not, and 3 if another number of receipts leaves it open.
+"""
 
 import argparse
 import resource
@@ -45,7 +48,9 @@ def main() -> int:
             cpus.append(cpu_seconds() - cpu)
     print(f"{arguments.receipts} receipts of {len(receipt.results)} modes and {size / 1000:.0f} kB each")
     print(f"median of {arguments.repeats}: {statistics.median(walls):.2f} s wall, {statistics.median(cpus):.2f} s CPU")
-    return int(arguments.receipts <= 1000 and statistics.median(walls) >= 2)
+    if statistics.median(walls) < 2:
+        return 0 if arguments.receipts >= 1000 else 3
+    return 1 if arguments.receipts <= 1000 else 3
 
 
 if __name__ == "__main__":
