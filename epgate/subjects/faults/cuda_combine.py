@@ -41,7 +41,7 @@ class WrappedBackwardOffsets(_OnCuda):
 
 @fault("large-offsets")
 class WrappedStore(_OnCuda):
-    """Keeps only 31 bits of an offset that it stores to, and so writes into its input."""
+    """Changes one element of a huge input, as a store whose offset has wrapped would."""
 
     def combine(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
         if len(rows) > self.edge:
