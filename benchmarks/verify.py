@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from epgate.harness.admission.shelf import read_receipts
-from epgate.harness.signing import open_signer
+from epgate.harness.run.signing import open_signer
 
 EPGATE = [sys.executable, "-m", "epgate"]
 POLICY = 'trust = ["key.pub"]\n[[require]]\nsubject = "all-to-all"\nworld = 2\n'

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from epgate.harness.api import gate_tests as gate_tests
     from epgate.harness.api import run as run
     from epgate.harness.errors import UsageError as UsageError
-    from epgate.harness.session import Report as Report
+    from epgate.harness.run.session import Report as Report
     from epgate.receipts.errors import NotAdmitted as NotAdmitted
 
 __version__ = "0.1.0"
@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that a trainer that only wants a kernel does not load the harness.
 _PUBLIC = {
     "NotAdmitted": "epgate.receipts.errors",
-    "Report": "epgate.harness.session",
+    "Report": "epgate.harness.run.session",
     "UsageError": "epgate.harness.errors",
     "gate_tests": "epgate.harness.api",
     "require_admitted": "epgate.harness.admission.guard",

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import routes_of
-from epgate.gates.case import Case, Setting
-from epgate.gates.trial import Trial
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 
 PEERS, RANK = 4, 2
 SOURCE, TOKEN, SLOT, EXPERT = range(4)
@@ -99,13 +99,13 @@ BREACHES: dict[str, Callable[[_Delivery], None]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for tokens in (5, setting.tokens(4099)):
         for breach in (None, *BREACHES):
             yield setting.case(f"{breach or 'sound'}, T={tokens}", sizes={"max_tokens": tokens}, breach=breach)
 
 
-def _sound(trial: Trial, at: tuple[int, int]) -> _Delivery:
+def _sound(trial: RankContext, at: tuple[int, int]) -> _Delivery:
     rng, ids = np.random.default_rng(trial.seed), routes_of(trial.scene).ids
     ids[3, ::2] = -1
     tokens, slots = np.nonzero(ids >= 0)
@@ -120,7 +120,7 @@ def _sound(trial: Trial, at: tuple[int, int]) -> _Delivery:
     return _Delivery(torch.tensor(labels).int(), torch.tensor(slot_to_row), torch.tensor(ids), sent, received, at)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, breach = trial.open(), trial.params["breach"]
 
     def admit(labels: Tensor, slot_to_row: Tensor, expert_ids: Tensor, sent: Tensor, received: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates import fields
-from epgate.gates.case import Scene
+from epgate.gates.core.case import InputSpec
 from epgate.gates.fields import Field
 from epgate.gates.routing import Routes, route
 from epgate.gates.witnesses import witnesses
@@ -32,12 +32,12 @@ class Batch:
     literal: bool = False  # the ids name experts; otherwise they name places, and follow the subject's placement
 
 
-def routes_of(scene: Scene) -> Routes:
+def routes_of(scene: InputSpec) -> Routes:
     case = scene.case
     return route(case.draw, case.geometry, scene.world, scene.seed, inactive_slots=scene.declared.limits.inactive_slots)
 
 
-def random_batch(scene: Scene, routes: Routes | None = None) -> Batch:
+def random_batch(scene: InputSpec, routes: Routes | None = None) -> Batch:
     """Weights do not sum to 1, inactive slots have one too, and a few are zero or negative."""
     routes = routes or routes_of(scene)
     rng = np.random.default_rng([scene.seed, 1])
@@ -49,7 +49,7 @@ def random_batch(scene: Scene, routes: Routes | None = None) -> Batch:
     return Batch(routes, torch.from_numpy(weights), fields.stamped(x), outputs, grad, row_grads, literal=literal)
 
 
-def exact_batch(scene: Scene, routes: Routes | None = None) -> Batch:
+def exact_batch(scene: InputSpec, routes: Routes | None = None) -> Batch:
     """Small whole numbers and weights that are powers of two: no partial sum needs more than BF16's 8 bits."""
     batch = random_batch(scene, routes)
     hidden, k = scene.case.geometry.hidden, scene.case.geometry.top_k
@@ -73,7 +73,7 @@ def witness_tokens(family: str, geometry: Geometry, seed: int) -> tuple[Tensor, 
     return terms[:, :, torch.arange(geometry.hidden) % width], weights
 
 
-def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Batch:
+def witness_batch(scene: InputSpec, family: str, routes: Routes | None = None) -> Batch:
     batch = random_batch(scene, routes)
     terms, weights = witness_tokens(family, scene.case.geometry, scene.seed)
     return replace(
@@ -85,7 +85,7 @@ def witness_batch(scene: Scene, family: str, routes: Routes | None = None) -> Ba
     )
 
 
-def sharp_batch(scene: Scene, routes: Routes | None = None) -> Batch:
+def sharp_batch(scene: InputSpec, routes: Routes | None = None) -> Batch:
     """The data that hides least.
 
     For a declared program, witnesses and noise take turns. For a free order every sum is exact, and every other

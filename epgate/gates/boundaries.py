@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from epgate.gates.batch import Batch, routes_of, sharp_batch
-from epgate.gates.case import Case, Scene, Setting
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import BOTH
 from epgate.gates.round_trip import round_trip
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 
 WIDTHS = (7, 8, 17, 33, 63, 64, 65, 127, 129, 255, 257, 513, 1024, 1032, 2049, 4100, 8200)
 TOKENS = (1, 2, 16, 17, 33, 63, 65, 127, 128, 129, 255, 256, 257)
@@ -24,7 +24,7 @@ MOST_ROWS_WITH_GRADIENTS = 2**15 + 1
 MANY_WIDE_ROWS = {"max_tokens": 513, "hidden": 2049}  # a message of 6 MB, which may go in chunks
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     world, limits = setting.world, setting.declared.limits
     small = {"hidden": setting.width(NARROW), "top_k": min(3, limits.max_top_k or 3), "max_tokens": 5}
     small["experts"] = setting.experts(max(2 * world, 6))
@@ -70,7 +70,7 @@ def cases(setting: Setting) -> Iterator[Case]:
                 yield from case(f"{local} experts a rank", **sizes)
 
 
-def batch(scene: Scene) -> Batch:
+def batch(scene: InputSpec) -> Batch:
     spread, geometry = scene.case.params["tokens"], scene.case.geometry
     if spread == "even":
         return sharp_batch(scene)
@@ -85,5 +85,5 @@ def batch(scene: Scene) -> Batch:
     return sharp_batch(scene, Routes(routes_of(replace(scene, case=whole, world=1)).ids, counts))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     round_trip(trial, batch(trial.scene))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import sharp_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.round_trip import fly
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import Abandoned, Trial
 
 WRONGS: dict[str, Callable[[Tensor], Tensor]] = {
     "x": lambda x: x.float(),
@@ -19,13 +19,13 @@ WRONGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for number, name in enumerate(WRONGS):
         rank = -number % setting.world
         yield setting.case(f"bad {name} on rank {rank} alone", name=name, rank=rank)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, batch, bad = trial.open(), sharp_batch(trial.scene), trial.params["name"]
     flight = TransportFlight(trial, subject, batch)
     if trial.rank == trial.params["rank"]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.check import axes
+from epgate.gates.core.check import axes
 from epgate.gates.flight import NAN, Flight
 from epgate.oracles.combine import Slots
 

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import random_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.round_trip import fly, gradients_if_any, new_flight
-from epgate.gates.trial import Trial
 
 DELAY_CYCLES = 60_000_000  # about 30 ms: far longer than the host needs to queue a call
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("default stream", side=False, fill=False)
     yield setting.case("side stream", side=True, fill=False)
     yield setting.case("side stream, new tensors filled with NaN", side=True, fill=True)
@@ -83,7 +83,7 @@ def _filling() -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject = trial.open()
     torch.cuda.synchronize(trial.device)
     stream = torch.cuda.Stream(trial.device) if trial.params["side"] else torch.cuda.current_stream(trial.device)

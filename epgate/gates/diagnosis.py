@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from epgate.gates.check import raw, show
+from epgate.gates.core.check import raw, show
 from epgate.oracles import bounds
 from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import Batch
-from epgate.gates.check import Where, axes
+from epgate.gates.core.check import Where, axes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.diagnosis import explain_sum, explain_values
 from epgate.gates.fields import Field
 from epgate.gates.placement import place
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles import gradients
 from epgate.oracles.combine import PROGRAMS, Slots, any_order
 
@@ -44,7 +44,7 @@ def _blurred(values: Tensor) -> Tensor:
 class Flight(ABC):
     """Call `dispatch`, `combine`, then `backward` if gradients are wanted: "rows" for x, and "weights"."""
 
-    def __init__(self, trial: Trial, subject: Any, batch: Batch, wants: Collection[str] = ()) -> None:
+    def __init__(self, trial: RankContext, subject: Any, batch: Batch, wants: Collection[str] = ()) -> None:
         self.trial, self.check, self.subject, self.batch, self.wants = trial, trial.check, subject, batch, wants
         self.ids, self.homes = place(trial, subject, batch.routes.ids, batch.literal)
         self.span = batch.routes.span(trial.rank)

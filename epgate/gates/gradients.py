@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from epgate.gates.batch import Batch, exact_batch, random_batch
-from epgate.gates.case import Case, Scene, Setting
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import BOTH
 from epgate.gates.round_trip import round_trip
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for draw in setting.draws(3 if setting.routing == "dropped-slots" else 2):
         yield setting.case(f"draw {draw.number}", draw, exact=draw.number % 2 == 0, wants=BOTH)
     if setting.routing == "balanced":
@@ -20,9 +20,9 @@ def cases(setting: Setting) -> Iterator[Case]:
                 yield setting.case(f"H={hidden}", sizes={"hidden": hidden}, exact=False, wants=BOTH)
 
 
-def batch(scene: Scene) -> Batch:
+def batch(scene: InputSpec) -> Batch:
     return (exact_batch if scene.case.params["exact"] else random_batch)(scene)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     round_trip(trial, batch(trial.scene))

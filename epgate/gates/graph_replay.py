@@ -8,23 +8,25 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import random_batch
-from epgate.gates.case import Case, Draw, Scene, Setting
 from epgate.gates.combine_flight import CombineFlight
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import NAN, Flight
 from epgate.gates.round_trip import fly
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for hidden in sorted({setting.geometry.hidden, setting.width(7168)}):
         yield setting.case(f"H={hidden}", sizes={"hidden": hidden})
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     # Slots go inactive and come back, so that neither a skipped slot nor a skipped token can be built in.
-    full = [Draw("balanced", number) for number in range(3)]
-    dropped = [Draw("dropped-slots", number) for number in range(3)] if trial.declared.limits.inactive_slots else []
-    scene, graph = Scene(trial.case, 1, trial.seed, trial.declared), _Graph(trial)
+    full = [RoutingSample("balanced", number) for number in range(3)]
+    dropped = (
+        [RoutingSample("dropped-slots", number) for number in range(3)] if trial.declared.limits.inactive_slots else []
+    )
+    scene, graph = InputSpec(trial.case, 1, trial.seed, trial.declared), _Graph(trial)
     earlier: Flight | None = None
     for step, draw in enumerate([*dropped[:1], *full[:2], *dropped[1:], full[2]]):
         trial.check.step = step
@@ -36,7 +38,7 @@ def run(trial: Trial) -> None:
 class _Graph:
     """Captures the subject's first call, and answers every call by refilling its buffers and replaying."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: RankContext) -> None:
         self.trial, self.subject = trial, trial.open()
         geometry, device = trial.geometry, trial.device
         shape = (geometry.max_tokens, geometry.top_k)

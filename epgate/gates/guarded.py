@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from epgate.gates.check import Checker, axes
+from epgate.gates.core.check import Checker, axes
 
 _STEP = 256  # elements; keeps the tensor as well aligned as a fresh one
 _WIDEST = 2**18

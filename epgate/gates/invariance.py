@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.probes import PROBES, Probes
 from epgate.gates.routing import Routes, route
-from epgate.gates.trial import Trial
 
 # (tokens a rank, the neighbours' routing)
 COMPANY = (
@@ -21,18 +21,18 @@ COMPANY = (
 )
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     sizes = {"hidden": setting.width(64), "max_tokens": setting.tokens(max(tokens for tokens, _ in COMPANY))}
     yield setting.case("the same tokens in other company", sizes=sizes)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry, rng = trial.geometry, np.random.default_rng(trial.seed)
     probes = Probes(trial, trial.open(), "batch_invariant")
     ids = np.stack([rng.permutation(geometry.experts)[: geometry.top_k] for _ in range(PROBES)])
     for number, (wanted, routing) in enumerate(COMPANY):
         tokens = min(wanted, geometry.max_tokens)
-        routes = route(Draw(routing), replace(geometry, max_tokens=tokens), trial.world, trial.seed + number)
+        routes = route(RoutingSample(routing), replace(geometry, max_tokens=tokens), trial.world, trial.seed + number)
         probe_of = np.full((trial.world, tokens), -1)
         for rank in range(trial.world):
             # The last place is the ragged end of a tile.

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import exact_batch
-from epgate.gates.case import Case, Scene, Setting
 from epgate.gates.combine_flight import CombineFlight
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.context import NotMeasured, RankContext, SubjectError
 from epgate.gates.flight import NAN
 from epgate.gates.round_trip import fly, gradients_if_any
 from epgate.gates.routing import Ints
-from epgate.gates.trial import NotMeasured, SubjectError, Trial
 
 LIMIT = 2**31
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # Wide rows are fewer, which spares a subject that keeps a table of them.
     wide, most = setting.width(4096), setting.declared.limits.max_width
     hidden = max(setting.geometry.hidden, wide if most is None or wide <= most else 0)
     yield setting.case("half the rows past 2^31 elements", sizes={"hidden": hidden})
 
 
-def run(trial: Trial) -> None:
-    batch = exact_batch(Scene(trial.case, 1, trial.seed, trial.declared))
+def run(trial: RankContext) -> None:
+    batch = exact_batch(InputSpec(trial.case, 1, trial.seed, trial.declared))
     try:
         fly(CombineFlight(trial, _Spread(trial), batch, gradients_if_any(trial)))
     except SubjectError as error:
@@ -52,7 +52,7 @@ def sample_rows(hidden: int, count: int, seed: int) -> tuple[int, Ints]:
 class _Spread:
     """Hands the subject a flight's rows scattered through one huge tensor of NaN. Gradients come back by autograd."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: RankContext) -> None:
         self.trial, self.subject = trial, trial.open()
 
     def combine(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Any:

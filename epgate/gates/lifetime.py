@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 from unittest.mock import Mock, patch
 
 from epgate.gates.batch import sharp_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, NotMeasured, RankContext, SubjectError
 from epgate.gates.round_trip import fly, new_flight
-from epgate.gates.trial import Abandoned, NotMeasured, SubjectError, Trial
 from epgate.subjects.lifetime import run_cleanups
 
 
@@ -33,7 +33,7 @@ def _replaced(cls: type, name: str, function: Callable[..., object]) -> Iterator
 class _Watch:
     """Records each `destroy`, by the buffer's number in order of allocation, and fails the one that it is told to."""
 
-    def __init__(self, trial: Trial, patches: ExitStack, use: Callable[[Any], object]) -> None:
+    def __init__(self, trial: RankContext, patches: ExitStack, use: Callable[[Any], object]) -> None:
         self.trial, self.patches, self.use = trial, patches, use
         self.buffers: list[Any] = []
         self.calls: list[int] = []
@@ -136,12 +136,12 @@ def _failed_allocation(watch: _Watch) -> None:
 _SCRIPTS = {"close": _close, "context reset": _reset, "failed allocation": _failed_allocation}
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for name in _SCRIPTS if "cleanup-registry" in setting.declared.features else ("close",):
         yield setting.case(name)
 
 
-def play(trial: Trial, use: Callable[[Any], object]) -> None:
+def play(trial: RankContext, use: Callable[[Any], object]) -> None:
     """Run the case's script. `use` takes one checked batch through an instance."""
     # Whatever earlier cases left is not this case's business.
     trial.call("close", run_cleanups)
@@ -149,5 +149,5 @@ def play(trial: Trial, use: Callable[[Any], object]) -> None:
         _SCRIPTS[trial.case.label](_Watch(trial, patches, use))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     play(trial, lambda subject: fly(new_flight(trial, subject, sharp_batch(trial.scene))))

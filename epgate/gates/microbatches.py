@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from epgate.gates.batch import exact_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import BOTH, Flight
 from epgate.gates.round_trip import new_flight
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("three forwards, then their backwards", how="queued")
     yield setting.case("recompute", how="recompute", reentrant=False)
     if setting.routing == "balanced":
         yield setting.case("reentrant recompute", how="recompute", reentrant=True)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject = trial.open()
     if trial.params["how"] == "recompute":
         flight = new_flight(trial, subject, exact_batch(trial.scene), BOTH)

@@ -7,15 +7,15 @@ import torch
 
 from epgate.gates import fields
 from epgate.gates.batch import Batch, random_batch
-from epgate.gates.case import Case, Scene, Setting
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import BOTH
 from epgate.gates.round_trip import fly_unless_refused, gradients_if_any, new_flight, round_trip
-from epgate.gates.trial import Trial
 
 POISON_EVERY = 5
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # Enough tokens that every rank holds a poisoned one.
     enough = {"max_tokens": max(setting.geometry.max_tokens, POISON_EVERY)}
     if setting.routing == "dropped-slots":
@@ -31,7 +31,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield setting.case("NaN and infinite weights", sizes=enough, poison="weights")
 
 
-def batch(scene: Scene) -> Batch:
+def batch(scene: InputSpec) -> Batch:
     plain, poison = random_batch(scene), scene.case.params["poison"]
     # No zero weights: whether 0 times infinity is skipped or NaN is not the question here.
     plain = replace(plain, weights=plain.weights.abs().clamp(min=0.125))
@@ -58,7 +58,7 @@ def batch(scene: Scene) -> Batch:
     return replace(plain, weights=junk.view_as(plain.weights).where(hit, plain.weights))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     if trial.params["poison"].endswith("weights"):
         wants = gradients_if_any(trial) if trial.params["poison"] == "inactive weights" else ()
         fly_unless_refused(new_flight(trial, trial.open(), batch(trial.scene), wants))

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Abandoned, Trial
 
 
-def expert_ranks(trial: Trial, subject: Any) -> Ints:
+def expert_ranks(trial: RankContext, subject: Any) -> Ints:
     """[E]"""
     blocks = np.arange(trial.geometry.experts) // (trial.geometry.experts // trial.world)
     declared = getattr(subject, "expert_ranks", None)
@@ -21,7 +21,7 @@ def expert_ranks(trial: Trial, subject: Any) -> Ints:
     return ranks
 
 
-def place(trial: Trial, subject: Any, ids: Ints, literal: bool) -> tuple[Ints, Ints]:
+def place(trial: RankContext, subject: Any, ids: Ints, literal: bool) -> tuple[Ints, Ints]:
     """The ids to send, and each one's rank; -1 for both on an inactive slot.
 
     A built-in routing is about ranks, so unless ids are `literal` they are renamed to suit the placement.

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from epgate.gates import wire
 from epgate.gates.batch import routes_of
-from epgate.gates.trial import Trial
+from epgate.gates.core.context import RankContext
 
 Pairs = list[tuple[Tensor, Tensor]]
 
 GRADIENT_TOKENS = 64
 
 
-def plain_run(trial: Trial) -> Pairs:
+def plain_run(trial: RankContext) -> Pairs:
     """Each result beside its FP64 reference."""
     subject, routes = trial.open(), routes_of(trial.scene)
     ids = torch.from_numpy(routes.ids[routes.span(trial.rank)])
@@ -24,12 +24,12 @@ def plain_run(trial: Trial) -> Pairs:
     return pairs + once(trial, subject, ids[:GRADIENT_TOKENS], True) if backward else pairs
 
 
-def _leaves(trial: Trial, rows: int, ids: Tensor, backward: bool) -> list[Tensor]:
+def _leaves(trial: RankContext, rows: int, ids: Tensor, backward: bool) -> list[Tensor]:
     values = torch.randn(rows, trial.geometry.hidden, dtype=torch.bfloat16), torch.randn(ids.shape).softmax(dim=1)
     return [value.to(trial.device).requires_grad_(backward) for value in values]
 
 
-def _paired(trial: Trial, out: Tensor, exact: Tensor, leaves: list[Tensor], twins: list[Tensor]) -> Pairs:
+def _paired(trial: RankContext, out: Tensor, exact: Tensor, leaves: list[Tensor], twins: list[Tensor]) -> Pairs:
     if not exact.requires_grad:
         return [(out, exact)]
     grad = torch.randn(out.shape).bfloat16()
@@ -39,7 +39,7 @@ def _paired(trial: Trial, out: Tensor, exact: Tensor, leaves: list[Tensor], twin
     return [(out, exact), *zip(got, wanted, strict=True)]
 
 
-def _combine(trial: Trial, subject: Any, ids: Tensor, backward: bool) -> Pairs:
+def _combine(trial: RankContext, subject: Any, ids: Tensor, backward: bool) -> Pairs:
     rows, weights = leaves = _leaves(trial, ids.numel(), ids, backward)
     slot_to_row = ids.flatten().argsort(stable=True).argsort().view(ids.shape)
     twins = [leaf.detach().to("cpu", copy=backward).requires_grad_(backward) for leaf in leaves]
@@ -55,7 +55,7 @@ def _scale(ids: Tensor) -> Tensor:
     return torch.exp2(ids % 3 - 1.0)
 
 
-def _transport(trial: Trial, subject: Any, ids: Tensor, backward: bool) -> Pairs:
+def _transport(trial: RankContext, subject: Any, ids: Tensor, backward: bool) -> Pairs:
     x, weights = leaves = _leaves(trial, len(ids), ids, backward)
     twins = [wire.as_sent(trial.declared.wire, x.detach().cpu()), weights.detach().cpu()]
     twins = [twin.double().requires_grad_(backward) for twin in twins]

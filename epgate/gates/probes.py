@@ -10,18 +10,18 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import random_batch
-from epgate.gates.check import raw
 from epgate.gates.combine_flight import CombineFlight
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import RankContext
 from epgate.gates.round_trip import fly, new_flight
 from epgate.gates.routing import Ints, Routes
-from epgate.gates.trial import Trial
 from epgate.gates.witnesses import witnesses
 
 PROBES = 4
 
 
 class Probes:
-    def __init__(self, trial: Trial, subject: Any, limit: str, *, exact_in_fp32: bool = False) -> None:
+    def __init__(self, trial: RankContext, subject: Any, limit: str, *, exact_in_fp32: bool = False) -> None:
         self.trial, self.subject = trial, subject
         geometry = trial.geometry
         family = "below-one" if exact_in_fp32 else "cancelling"

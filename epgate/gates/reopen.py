@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from epgate.gates.batch import sharp_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import Flight
 from epgate.gates.round_trip import fly, new_flight
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("open, open, close, reopen")
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     flights: list[Flight] = []
 
     def use(subject: Any) -> None:

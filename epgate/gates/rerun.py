@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 from epgate.gates.batch import witness_batch
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import RankContext
 from epgate.gates.round_trip import fly, gradients_if_any, new_flight
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("twice")
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     # Cancellation turns any change of order into a change of bits.
     subject, batch = trial.open(), witness_batch(trial.scene, "cancelling")
     first, second = (fly(new_flight(trial, subject, batch, gradients_if_any(trial))) for _ in range(2))

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import exact_batch, routes_of, sharp_batch
-from epgate.gates.case import Case, Setting
 from epgate.gates.combine_flight import CombineFlight
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.flight import Flight
 from epgate.gates.round_trip import fly_unless_refused, gradients_if_any, new_flight
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import Abandoned, Trial
 
 TOKENS = 9  # enough that every rank sends and receives several rows, so that all see the same oddity
 
@@ -31,7 +31,7 @@ VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     transport, limits, geometry = setting.declared.kind == "transport", setting.declared.limits, setting.geometry
     ids = "expert_ids" if transport else "slot_to_row"
     sizes = {"max_tokens": TOKENS}
@@ -58,7 +58,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         )
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     odd, scene = trial.params["odd"], trial.scene
     if odd == "many":
         larger = replace(trial.geometry, max_tokens=trial.params["tokens"])

@@ -7,12 +7,12 @@ import torch
 
 from epgate.gates.batch import Batch
 from epgate.gates.combine_flight import CombineFlight
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.flight import BOTH, Flight
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import SubjectError, Trial
 
 
-def new_flight(trial: Trial, subject: Any, batch: Batch, wants: Collection[str] = ()) -> Flight:
+def new_flight(trial: RankContext, subject: Any, batch: Batch, wants: Collection[str] = ()) -> Flight:
     return (TransportFlight if trial.declared.kind == "transport" else CombineFlight)(trial, subject, batch, wants)
 
 
@@ -36,11 +36,11 @@ def fly_unless_refused(flight: Flight) -> None:
         flight.trial.notes.add(f"refuses: {flight.trial.case.label}")
 
 
-def gradients_if_any(trial: Trial) -> Collection[str]:
+def gradients_if_any(trial: RankContext) -> Collection[str]:
     return BOTH if trial.declared.limits.backward else ()
 
 
-def round_trip(trial: Trial, batch: Batch) -> None:
+def round_trip(trial: RankContext, batch: Batch) -> None:
     """The whole of a simple case. Its `wants` name the gradients to take, where the subject has any."""
     wants = [name for name in trial.params.get("wants", ()) if name in gradients_if_any(trial)]
     flight = new_flight(trial, trial.open(), batch, wants)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
 from epgate.subjects.protocols import Geometry
 
 Ints = NDArray[np.int64]
@@ -152,7 +152,7 @@ _BUILT_IN: dict[str, Callable[[_Request], Routes]] = {
 }
 
 
-def route(draw: Draw, geometry: Geometry, world: int, seed: int, *, inactive_slots: bool = True) -> Routes:
+def route(draw: RoutingSample, geometry: Geometry, world: int, seed: int, *, inactive_slots: bool = True) -> Routes:
     """The world's routing, with expert e on rank e // (E // R). Without `inactive_slots`, tokens that have one go."""
     request = _Request(np.random.default_rng([seed, draw.number]), geometry, world, draw.number)
     if draw.ids is not None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import Batch
+from epgate.gates.core.context import RankContext
 from epgate.gates.round_trip import round_trip
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 
 # One entry for each of the world's G tokens, sorted by `ranks`.
 Tensors = Mapping[str, Tensor]
@@ -44,7 +44,7 @@ def write_out(batch: Batch, hidden: int) -> Tensors:
     }
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     tensors = load_file(trial.params["file"])
     batch = Batch(
         Routes(tensors["expert_ids"].numpy(), np.bincount(tensors["ranks"].numpy(), minlength=trial.world)),

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import Batch, exact_batch
-from epgate.gates.case import Case, Scene, Setting
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.context import RankContext
 from epgate.gates.round_trip import fly, fly_unless_refused, new_flight
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Trial
 from epgate.oracles.fp8 import FLOOR, GROUP, LARGEST
 
 WIDE = 1536  # three packed words of scales, so that both their order and the order inside one show
@@ -81,7 +81,7 @@ FAMILIES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     hidden = max(setting.geometry.hidden, setting.width(WIDE))
     if setting.declared.limits.excludes(replace(setting.geometry, hidden=hidden), setting.world, setting.device):
         hidden = setting.geometry.hidden
@@ -105,7 +105,7 @@ def _stamped(rows: Tensor, tokens: Ints) -> Tensor:
     return rows
 
 
-def batch(scene: Scene) -> Batch:
+def batch(scene: InputSpec) -> Batch:
     plain, hidden = exact_batch(scene), scene.case.geometry.hidden
     groups = -(-hidden // GROUP)
     noise, family = fields.noise(scene.seed, groups * GROUP), FAMILIES[scene.case.params["family"]]
@@ -120,7 +120,7 @@ def batch(scene: Scene) -> Batch:
     return replace(plain, x=x)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     flight = new_flight(trial, trial.open(), batch(trial.scene))
     if not trial.params.get("strided"):
         fly(flight)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import random_batch, routes_of
-from epgate.gates.case import Case, Draw, Setting
-from epgate.gates.catalogue import ROUTINGS
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.catalogue import ROUTINGS
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import Flight
 from epgate.gates.round_trip import gradients_if_any, new_flight
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 
 ROUNDS = {"transport": 132, "combine": 300}
 KEPT_ROUNDS = 150  # whose results are held, to be checked again later
@@ -23,7 +23,7 @@ EMPTY_TURNS = (4, 14, 28)
 DELAY_SECONDS = 0.03
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # A GPU's races need real row sizes to show. On the CPU these would only cost time.
     small = {"hidden": setting.width(min(setting.geometry.hidden, 32)), "top_k": min(setting.geometry.top_k, 4)}
     rounds = ROUNDS[setting.declared.kind] + setting.soak
@@ -44,14 +44,14 @@ class _Buffers:
         return self._views.setdefault((name, tensor.shape), view).copy_(tensor)
 
 
-def _routes(trial: Trial, rounds: int) -> Iterator[Routes]:
+def _routes(trial: RankContext, rounds: int) -> Iterator[Routes]:
     """In threes: a new shape; the same shape with new routing; the same routing with new data."""
     skipped = {"all-empty"} if trial.declared.limits.inactive_slots else {"all-empty", "dropped-slots"}
     names = [name for name in ROUTINGS if name not in skipped]
     rng = np.random.default_rng(trial.seed)
     for turn in range(-(-rounds // 3)):
         tokens = trial.geometry.max_tokens if turn % 5 == 1 else int(rng.integers(1, trial.geometry.max_tokens + 1))
-        draw = Draw(names[turn % len(names)], turn // len(names) % 2)
+        draw = RoutingSample(names[turn % len(names)], turn // len(names) % 2)
         case = replace(trial.case, geometry=replace(trial.geometry, max_tokens=tokens), draw=draw)
         routes = routes_of(trial.scene.reseeded(turn, case))
         # An empty round can hide a fault that comes at a certain call, so they are few, and none is a round number.
@@ -61,7 +61,7 @@ def _routes(trial: Trial, rounds: int) -> Iterator[Routes]:
         yield routes
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, buffers, rounds = trial.open(), _Buffers(), trial.params["rounds"]
     kept: deque[Flight] = deque()
     for step, routes in zip(range(1, rounds + 1), _routes(trial, rounds), strict=False):

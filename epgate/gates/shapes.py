@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import sharp_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.round_trip import fly, new_flight
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import Abandoned, Trial
 
 WRONGS: dict[str, Callable[[Tensor], Tensor]] = {
     # A square matrix has no wrong transpose, and how many rows a rank receives is not ours to choose.
@@ -40,7 +40,7 @@ _ASKED = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     geometry = setting.geometry
     sizes = {"max_tokens": next(n for n in (5, 6, 7) if n not in (geometry.hidden, geometry.top_k))}
     for names, wrongs in _ASKED[setting.declared.kind].items():
@@ -48,7 +48,7 @@ def cases(setting: Setting) -> Iterator[Case]:
             yield setting.case(f"{names} {wrong}", sizes=sizes, names=names.split(" and "), wrong=wrong)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     names, wrong = trial.params["names"], trial.params["wrong"]
     subject, batch = trial.open(), sharp_batch(trial.scene)
     flight = new_flight(trial, subject, batch)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from epgate.gates import fields, wire
 from epgate.gates.batch import random_batch
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.placement import expert_ranks
 from epgate.gates.round_trip import gradients_if_any
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.bounds import growth
 from epgate.oracles.layer import ExpertWeights, moe_layer
 
@@ -24,7 +24,7 @@ MOST_INTERMEDIATE = 8
 MOST_TOKENS = 6
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("layer", sizes={"max_tokens": min(setting.geometry.max_tokens, MOST_TOKENS)})
 
 
@@ -47,7 +47,7 @@ def _experts(rows: Tensor, labels: Tensor, parameters: dict[int, tuple[Tensor, .
     return torch.full_like(rows, float("nan")).index_copy(0, torch.cat(picks), torch.cat(results).bfloat16())
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry, check, wants = trial.geometry, trial.check, gradients_if_any(trial)
     inner = min(geometry.intermediate, MOST_INTERMEDIATE)
     trial.notes.add(f"experts of intermediate size {inner}, {geometry.max_tokens} tokens a rank")

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Draw
-from epgate.gates.trial import Trial
+from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.subjects.protocols import Geometry
 
 WHOLE_TENSOR = 5e-6  # DeepEP V1's criterion
@@ -20,7 +20,10 @@ _SIZES = {"combine": {"hidden": 1024, "max_tokens": 4096}, "transport": {"hidden
 
 def plain_case(kind: str, geometry: Geometry, gradients: bool) -> Case:
     return Case(
-        "random and balanced", replace(geometry, **_SIZES.get(kind, {})), Draw("balanced"), {"gradients": gradients}
+        "random and balanced",
+        replace(geometry, **_SIZES.get(kind, {})),
+        RoutingSample("balanced"),
+        {"gradients": gradients},
     )
 
 
@@ -29,7 +32,7 @@ def dissimilarity(got: Tensor, want: Tensor) -> float:
     return float((got - want).square().sum() / ((got + 1).square() + (want + 1).square()).sum())
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     """Leaves the name of each criterion that objects among the notes."""
     plain = importlib.import_module(f"epgate.gates.{_PLAIN.get(trial.declared.kind, 'plain')}")
     for pair in plain.plain_run(trial):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from epgate.gates import wire
 from epgate.gates.batch import Batch
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.diagnosis import explain_delivery
 from epgate.gates.fields import Field
 from epgate.gates.flight import NAN, Flight
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles import gradients
 
 
@@ -46,7 +46,7 @@ def _canonical_order(rows: Tensor, experts: Ints) -> Ints:
 
 
 class TransportFlight(Flight):
-    def __init__(self, trial: Trial, subject: Any, batch: Batch, wants: Collection[str] = ()) -> None:
+    def __init__(self, trial: RankContext, subject: Any, batch: Batch, wants: Collection[str] = ()) -> None:
         super().__init__(trial, subject, batch, wants)
         self.x = self.own(batch.x).to(trial.device)
         self.expert_ids = torch.from_numpy(self.ids[self.span]).to(trial.device, copy=True)

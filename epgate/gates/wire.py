@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from epgate.gates.trial import Trial
+from epgate.gates.core.context import RankContext
 from epgate.oracles import fp8
 
 _NAN = 0x7F
@@ -26,7 +26,7 @@ def encode(wire: str, x: Tensor) -> Tensor:
     return _joined(codes, fp8.ue8m0(scales) if wire == "fp8_ue8m0" else scales, spoilt, x.shape[1])
 
 
-def arrived(trial: Trial, rows: Any, count: int) -> Tensor | None:
+def arrived(trial: RankContext, rows: Any, count: int) -> Tensor | None:
     """What dispatch returned as `rows`, in `encode`'s form on the CPU; None, with a finding, if it is malformed."""
     wire, hidden, check = trial.declared.wire, trial.geometry.hidden, trial.check
     if wire == "bf16":

@@ -11,19 +11,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.probes import PROBES, Probes
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     sizes = {"hidden": setting.width(64), "max_tokens": PROBES}
     yield setting.case("the same tokens on other ranks' experts", sizes=sizes, imitate=True)
     yield replace(setting.case("the same tokens at each world", sizes=sizes, imitate=False), across_worlds=True)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     experts, k, rng = trial.geometry.experts, trial.geometry.top_k, np.random.default_rng(trial.seed)
     imitate, steps = trial.params["imitate"], np.arange(k)
     free = imitate and trial.declared.reduction == "any_order"

@@ -8,15 +8,15 @@ from typing import Any, TypedDict, Unpack
 
 from rich.console import Console
 
-from epgate.harness.binding.spec import find_subject
-from epgate.harness.binding.tracer import Tracer
 from epgate.harness.commands.options import make_request
 from epgate.harness.errors import UsageError
-from epgate.harness.project import read_settings
+from epgate.harness.inputs.project import read_settings
+from epgate.harness.provenance.spec import find_subject
+from epgate.harness.provenance.tracer import Tracer
 from epgate.harness.ranks import launched
-from epgate.harness.request import Request
-from epgate.harness.runner import run_request
-from epgate.harness.session import Report
+from epgate.harness.run.request import Request
+from epgate.harness.run.runner import run_request
+from epgate.harness.run.session import Report
 
 AnyPath = str | os.PathLike[str]
 

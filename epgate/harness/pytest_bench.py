@@ -11,9 +11,9 @@ import pytest
 
 from epgate.harness.api import request_of
 from epgate.harness.errors import HostLost, UsageError
-from epgate.harness.plan import Job, Step
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.session import Session
+from epgate.harness.run.plan import Job, Step
+from epgate.harness.run.session import Session
 from epgate.harness.views.text import count, for_log, one_line, quoted
 from epgate.receipts.difference import world_dependent
 from epgate.receipts.schema import Receipt, Result

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from epgate.harness.binding.spec import load, parse
+from epgate.harness.provenance.spec import load, parse
 from epgate.subjects.protocols import Geometry
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epgate.gates import fields, wire
-from epgate.gates.check import Checker
+from epgate.gates.core.check import Checker
 from epgate.oracles import fp8
 from epgate.subjects.adapters.deepep.fp8 import quantise
 from epgate.subjects.declaration import Declaration

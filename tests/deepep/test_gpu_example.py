@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from epgate.gates.catalogue import ROUTINGS
+from epgate.gates.core.catalogue import ROUTINGS
 from epgate.harness.admission.judging import decide
 from epgate.harness.admission.policy_file import read_policy
 from epgate.harness.admission.shelf import read_receipts
-from epgate.harness.binding.freshness import Checkout
+from epgate.harness.provenance.freshness import Checkout
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "gpu"

@@ -4,9 +4,9 @@ from contextlib import suppress
 import pytest
 import torch
 
-from epgate.gates.case import Case, Draw, Setting
-from epgate.gates.catalogue import modes
-from epgate.gates.trial import Abandoned, Trial
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.catalogue import modes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.subjects.protocols import Geometry
 
@@ -26,8 +26,8 @@ def trial_of():
     """One case in this process."""
 
     def make(subject, case=None, seed=0):
-        case, declared = case or Case("", GEOMETRY, Draw("balanced")), declaration_of(subject, {})
-        return Trial(case, seed, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None)
+        case, declared = case or Case("", GEOMETRY, RoutingSample("balanced")), declaration_of(subject, {})
+        return RankContext(case, seed, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None)
 
     return make
 
@@ -42,7 +42,7 @@ def first_finding(trial_of):
             if mode.barred_by or (mode.gate.name not in gates if gates else mode.on_ranks):
                 continue
             gate = importlib.import_module(f"epgate.gates.{mode.gate.module}")
-            for seed, case in enumerate(gate.cases(Setting(GEOMETRY, 1, "cpu", declared, mode.routing))):
+            for seed, case in enumerate(gate.cases(CaseBuilder(GEOMETRY, 1, "cpu", declared, mode.routing))):
                 if declared.limits.excludes(case.geometry, None, "cpu"):
                     continue
                 trial = trial_of(subject, case, seed)

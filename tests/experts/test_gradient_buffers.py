@@ -2,7 +2,7 @@
 
 import torch
 
-from epgate.gates.case import Case, Draw
+from epgate.gates.core.case import Case, RoutingSample
 from epgate.gates.experts import main_grad
 from epgate.subjects.faults.experts_sound import MainGradLoop
 from epgate.subjects.faults.hooks import with_gradient
@@ -39,6 +39,6 @@ def test_a_rerun_is_not_compared_with_its_own_buffer(first_finding):
 
 
 def test_a_layout_may_not_be_refused_after_a_write(trial_of):
-    case = Case("", Geometry(64, 8, 4, 32, 16), Draw("balanced"), {"layout": "a slice of wider rows"})
+    case = Case("", Geometry(64, 8, 4, 32, 16), RoutingSample("balanced"), {"layout": "a slice of wider rows"})
     main_grad.run(trial := trial_of(RefusesLate, case))
     assert "written before the refusal" in trial.check.findings[0].message

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
 from epgate.gates.experts.problem import ordinary_problem
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import route
@@ -15,7 +15,7 @@ ROUTINGS = ("balanced", "skewed", "empty-experts", "dropped-slots", "all-empty")
 
 
 def problem_of(build, routing):
-    return build(GEOMETRY, route(Draw(routing), GEOMETRY, 1, 0), 0)
+    return build(GEOMETRY, route(RoutingSample(routing), GEOMETRY, 1, 0), 0)
 
 
 def by_autograd(problem, dtype):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.experts import boundaries, gradients, problem
 from epgate.gates.experts.sizes import own_case
 from epgate.subjects.declaration import Declaration
@@ -14,7 +14,7 @@ DEEPSEEK = Geometry(hidden=7168, experts=256, top_k=8, intermediate=2048, max_to
 
 
 def setting(device, geometry=DEEPSEEK):
-    return Setting(geometry, 1, device, Declaration(kind="experts"), "balanced")
+    return CaseBuilder(geometry, 1, device, Declaration(kind="experts"), "balanced")
 
 
 @pytest.mark.parametrize(("device", "experts", "world"), [("cuda", 32, 8), ("cpu", 16, 16)])
@@ -25,7 +25,7 @@ def test_a_large_model_is_tested_as_one_ranks_share(device, experts, world):
 
 
 def test_a_trace_keeps_its_routes_to_that_share():
-    case = own_case(setting("cuda"), "", Draw("trace", 1, ids=[[0, 31, 32, 40, 63, 64, 255, -1]]))
+    case = own_case(setting("cuda"), "", RoutingSample("trace", 1, ids=[[0, 31, 32, 40, 63, 64, 255, -1]]))
     assert case.draw.ids == [[-1, -1, 0, 8, 31, -1, -1, -1]]
 
 
@@ -43,7 +43,7 @@ class StrayGradient(Loop):
 @pytest.mark.parametrize(("subject", "words"), [(Loop, None), (StrayGradient, "not zero, where zero is due")])
 def test_channels_outside_the_sample_must_get_no_gradient(trial_of, monkeypatch, subject, words):
     monkeypatch.setattr(problem, "_LIVE_WEIGHTS", 0)
-    trial = trial_of(subject, Case("", Geometry(40, 6, 2, 100, 9), Draw("balanced"), {"note": "a share"}))
+    trial = trial_of(subject, Case("", Geometry(40, 6, 2, 100, 9), RoutingSample("balanced"), {"note": "a share"}))
     gradients.run(trial)
     assert "a share" in trial.notes
     assert words in trial.check.findings[0].message if words else not trial.check.findings

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from epgate.gates.check import Checker, axes, raw
+from epgate.gates.core.check import Checker, axes, raw
 from epgate.gates.diagnosis import explain_delivery, explain_sum
 from epgate.oracles.combine import PROGRAMS, Slots
 

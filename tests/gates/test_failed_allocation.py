@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from epgate.gates import lifetime as gate
-from epgate.gates.case import Case, Draw
-from epgate.gates.trial import SubjectError, Trial
+from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.subjects import lifetime
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.faults.lifetime import Staging
@@ -28,9 +28,9 @@ class OpensOnce(Owner):
 
 
 def play(subject):
-    case = Case("failed allocation", Geometry(8, 2, 1, 8, 1), Draw("balanced"))
+    case = Case("failed allocation", Geometry(8, 2, 1, 8, 1), RoutingSample("balanced"))
     declared = Declaration(kind="transport", features=("cleanup-registry",))
-    gate.run(trial := Trial(case, 0, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None))
+    gate.run(trial := RankContext(case, 0, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None))
     return trial.check
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from epgate.gates import fields
-from epgate.gates.case import Draw
-from epgate.gates.catalogue import ROUTINGS
-from epgate.gates.check import raw
+from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.catalogue import ROUTINGS
+from epgate.gates.core.check import raw
 from epgate.gates.routing import route
 from epgate.subjects.protocols import Geometry
 
@@ -17,17 +17,17 @@ GEOMETRY = Geometry(hidden=16, experts=64, top_k=8, intermediate=8, max_tokens=2
 def test_every_routing_is_well_formed_and_repeatable(world):
     for name in ROUTINGS:
         for number in range(3):
-            routes, again = (route(Draw(name, number), GEOMETRY, world, 7) for _ in range(2))
+            routes, again = (route(RoutingSample(name, number), GEOMETRY, world, 7) for _ in range(2))
             assert np.array_equal(routes.ids, again.ids)
             assert routes.ids.shape == (routes.counts.sum(), 8) and routes.counts.max() <= 24
             assert ((routes.ids >= -1) & (routes.ids < 64)).all()
             assert all(len(set(ids[ids >= 0])) == (ids >= 0).sum() for ids in routes.ids)
-            assert (route(Draw(name, number), GEOMETRY, world, 7, inactive_slots=False).ids >= 0).all()
+            assert (route(RoutingSample(name, number), GEOMETRY, world, 7, inactive_slots=False).ids >= 0).all()
 
 
 @pytest.mark.parametrize("world", [8, 16])
 def test_the_names_hold(world):
-    routes = {name: route(Draw(name), GEOMETRY, world, 3) for name in ROUTINGS}
+    routes = {name: route(RoutingSample(name), GEOMETRY, world, 3) for name in ROUTINGS}
     load = {name: np.bincount(one.ids[one.ids >= 0], minlength=64) for name, one in routes.items()}
     by_rank = {name: counts.reshape(world, -1).sum(axis=1) for name, counts in load.items()}
     assert load["balanced"].min() > 0 and by_rank["balanced"].max() < 1.3 * by_rank["balanced"].mean()
@@ -43,9 +43,11 @@ def test_the_names_hold(world):
 
 def test_a_trace_is_replayed_in_order_and_a_load_table_is_followed():
     trace = [[(token + slot) % 64 for slot in range(8)] for token in range(19)]
-    replayed = route(Draw("trace", ids=trace), GEOMETRY, 8, 0)
+    replayed = route(RoutingSample("trace", ids=trace), GEOMETRY, 8, 0)
     assert replayed.ids.tolist() == trace and replayed.counts.tolist() == [3, 3, 3, 2, 2, 2, 2, 2]
-    counts = np.bincount(route(Draw("table", load=[20.0] + [1.0] * 31 + [0.0] * 32), GEOMETRY, 8, 0).ids.flatten())
+    counts = np.bincount(
+        route(RoutingSample("table", load=[20.0] + [1.0] * 31 + [0.0] * 32), GEOMETRY, 8, 0).ids.flatten()
+    )
     assert len(counts) <= 32 and counts[0] > 2 * counts[1:].max()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from epgate.gates.batch import WITNESS_TOKENS
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
 from epgate.gates.witnesses import FAMILIES, witnesses
 from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
 from epgate.gates.witnesses import FAMILIES, witnesses
 from epgate.subjects.kernels.combine import canonical_combine_v1
 from epgate.subjects.kernels.delivery import DeliveryError, admit_delivery

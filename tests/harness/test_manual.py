@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from epgate.gates.case import Setting
-from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
-from epgate.gates.trial import Trial
+from epgate.gates.core.case import CaseBuilder
+from epgate.gates.core.catalogue import FEATURES, GATES, ROUTINGS
+from epgate.gates.core.context import RankContext
 from epgate.subjects.declaration import Declaration, Limits
 from epgate.subjects.kernels.subject import CanonicalCombine
 from epgate.subjects.protocols import Geometry
@@ -50,8 +50,8 @@ def test_the_ten_minute_walk(project):
 def test_the_example_gate():
     gate, geometry, declared = {}, Geometry(16, 8, 3, 8, 5), Declaration(kind="combine", reduction="canonical_v1")
     exec(blocks("architecture.md", "python")[0], gate)
-    (case,) = gate["cases"](Setting(geometry, 1, "cpu", declared, "balanced"))
-    trial = Trial(case, 0, 0, 1, torch.device("cpu"), None, declared, CanonicalCombine, {}, lambda: None)
+    (case,) = gate["cases"](CaseBuilder(geometry, 1, "cpu", declared, "balanced"))
+    trial = RankContext(case, 0, 0, 1, torch.device("cpu"), None, declared, CanonicalCombine, {}, lambda: None)
     gate["run"](trial)
     assert trial.check.elements and not trial.check.findings
 

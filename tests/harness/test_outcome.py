@@ -2,8 +2,8 @@
 
 import pytest
 
-from epgate.harness.outcome import judge, name_ranks
 from epgate.harness.ranks.pool import Answer
+from epgate.harness.run.outcome import judge, name_ranks
 
 CLEAN = {"findings": [], "elements": 5, "comparisons": ["bits"], "digest": "", "notes": [], "facts": {"k": "a"}}
 WRONG = {**CLEAN, "findings": [{"stage": "combine", "message": "late", "step": 0}]}

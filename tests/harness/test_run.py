@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from epgate.gates.catalogue import ROUTINGS
+from epgate.gates.core.catalogue import ROUTINGS
 from epgate.harness.errors import UsageError
-from epgate.harness.saved_case import read_case
+from epgate.harness.run.saved_case import read_case
 
 FIRST_FORMAT = Path(__file__).with_name("case-format-1.safetensors")
 FAULTS = "epgate.subjects.faults"

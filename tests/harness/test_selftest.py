@@ -2,11 +2,11 @@
 
 import pytest
 
-from epgate.gates.catalogue import GATES
+from epgate.gates.core.catalogue import GATES
 from epgate.harness.cli import main
 from epgate.harness.commands import selftest
-from epgate.harness.seeded import Seeded, seeded_subjects
-from epgate.harness.selftest import Finding, idle_gates
+from epgate.harness.selftest.runner import Finding, idle_gates
+from epgate.harness.selftest.seeded import Seeded, seeded_subjects
 
 
 def test_every_fault_names_a_gate_and_says_what_it_does():

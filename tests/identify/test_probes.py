@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
 from epgate.gates.identify.tokens import PERIOD, probing_tokens
 from epgate.harness.identify.answers import Answers
 from epgate.harness.identify.fit import fit

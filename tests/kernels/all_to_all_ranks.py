@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
 from epgate.subjects.kernels.combine import canonical_combine_v1
 from epgate.subjects.kernels.delivery import DeliveryError
 from epgate.subjects.protocols import Geometry

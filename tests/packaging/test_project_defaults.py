@@ -6,7 +6,7 @@ import pytest
 
 from epgate.harness.commands.options import make_request
 from epgate.harness.errors import UsageError
-from epgate.harness.request import Request
+from epgate.harness.run.request import Request
 
 TABLE = '[tool.epgate]\nsubject = "moe/t.py:T"\nworld = [2.0, 4]\n\ntokens = 8.0\noption = { chunk = 4 }\n'
 

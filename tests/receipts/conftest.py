@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import typer
 
-from epgate.gates.catalogue import modes
-from epgate.harness.binding.code import bind, suite_digest
-from epgate.harness.binding.places import sha256_of
-from epgate.harness.binding.spec import parse
+from epgate.gates.core.catalogue import modes
 from epgate.harness.commands.verify import verify
 from epgate.harness.errors import UsageError
-from epgate.harness.signing import open_signer
+from epgate.harness.provenance.code import bind, suite_digest
+from epgate.harness.provenance.places import sha256_of
+from epgate.harness.provenance.spec import parse
+from epgate.harness.run.signing import open_signer
 from epgate.receipts import keys
 from epgate.receipts.schema import Receipt
 

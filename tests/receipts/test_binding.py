@@ -11,15 +11,15 @@ from dataclasses import asdict
 
 import pytest
 
-from epgate.harness.binding import libraries
-from epgate.harness.binding.code import CodeChanged, bind, git_state
-from epgate.harness.binding.spec import parse
 from epgate.harness.errors import UsageError
+from epgate.harness.provenance import libraries
+from epgate.harness.provenance.code import CodeChanged, bind, git_state
+from epgate.harness.provenance.spec import parse
 
 RANK = """
 import json, sys
-from epgate.harness.binding.spec import SubjectSpec, load
-from epgate.harness.binding.tracer import Tracer
+from epgate.harness.provenance.spec import SubjectSpec, load
+from epgate.harness.provenance.tracer import Tracer
 tracer = Tracer()
 subject = load(SubjectSpec(**json.loads(sys.argv[1])))
 seen = tracer.drain()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from securesystemslib.dsse import Envelope
 
 from epgate.harness.admission.policy_file import read_policy
-from epgate.harness.signing import open_signer
+from epgate.harness.run.signing import open_signer
 from epgate.receipts import envelope, keys
 from epgate.receipts.errors import Rejected
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from securesystemslib.signer import SIGNER_FOR_URI_SCHEME
 
-from epgate.harness.binding.privacy import scrub
 from epgate.harness.commands.keygen import keygen
 from epgate.harness.errors import UsageError
-from epgate.harness.signing import open_signer, scrubbed_environment
+from epgate.harness.provenance.privacy import scrub
+from epgate.harness.run.signing import open_signer, scrubbed_environment
 from epgate.receipts import keys
 
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from epgate.harness.commands.diff import diff
 from epgate.harness.commands.inspect import inspect
-from epgate.harness.junit import write_junit
+from epgate.harness.views.junit import write_junit
 
 HOSTILE = (
     "<script>x</script><img src=x> [red]a[/] [l](j:x) | ```` $main \x1b[2J\x9b\x00\u202e\n::error::x\n```\n# h ##[x]"

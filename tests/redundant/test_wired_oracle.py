@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from epgate.gates.case import Case, Draw, Scene
+from epgate.gates.core.case import Case, InputSpec, RoutingSample
 from epgate.gates.redundant.inputs import wired, wired_batch
 from epgate.oracles.layer import moe_layer
 from epgate.subjects.declaration import Declaration
@@ -10,8 +10,8 @@ from epgate.subjects.protocols import Geometry
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(1, 3), (24, 8), (515, 2)])
 def test_wired_experts_agree_with_the_dense_fp64_layer(hidden, intermediate):
-    case = Case("", Geometry(hidden, 4, 2, intermediate, 20), Draw("balanced"))
-    scene = Scene(case, 2, 7, Declaration(kind="redundant"))
+    case = Case("", Geometry(hidden, 4, 2, intermediate, 20), RoutingSample("balanced"))
+    scene = InputSpec(case, 2, 7, Declaration(kind="redundant"))
     experts = wired(scene)
     batch = wired_batch(scene, experts)
     ids = torch.from_numpy(batch.routes.ids)

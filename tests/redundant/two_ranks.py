@@ -13,10 +13,10 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.utils.checkpoint import checkpoint
 
-from epgate.gates.case import Case, Draw
-from epgate.gates.check import raw
+from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.plain import plain_run
-from epgate.gates.trial import Trial
 from epgate.oracles.layer import moe_layer
 from epgate.subjects import lifetime
 from epgate.subjects.declaration import Declaration
@@ -136,8 +136,8 @@ def torch_checkpointing_and_autocast_change_no_byte(_):
 
 
 def the_plain_run_is_close_to_its_reference(_):
-    trial = Trial(
-        Case("", GEOMETRY, Draw("hot-expert")),
+    trial = RankContext(
+        Case("", GEOMETRY, RoutingSample("hot-expert")),
         *(3, dist.get_rank(), 2, torch.device("cpu"), dist.group.WORLD),
         *(Declaration(kind="redundant"), RedundantExperts, {}, lambda: None),
     )

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from epgate.gates.batch import routes_of
 from epgate.gates.bridge.scale_carrier import every_byte, off_by_a_byte
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import raw
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import dirty_free_memory
-from epgate.gates.trial import Trial
 from epgate.oracles.metadata import carrier_words, routing_metadata, scale_tiles
 
 RANKS = 8  # whose share of the experts is local
@@ -24,7 +24,7 @@ TOKENS = 160
 MANY_SLOTS = 70_000
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     geometry = setting.geometry
     whole_words = {"hidden": setting.width(-(-geometry.hidden // 128) * 128), "max_tokens": TOKENS}
     share = -(-geometry.experts // RANKS)
@@ -73,7 +73,7 @@ class _Received:
         return [end - start for start, end in zip(self.indices["offsets"], self.indices["ends"], strict=False)]
 
 
-def _receive(trial: Trial) -> _Received:
+def _receive(trial: RankContext) -> _Received:
     local, ids = trial.params["local"], routes_of(trial.scene).ids
     if trial.params.get("repeats"):
         ids = ids % min(4, local + 1) - 1
@@ -91,7 +91,7 @@ def _receive(trial: Trial) -> _Received:
     return _Received(torch.tensor(ids, dtype=dtype), scores, scales, local, trial.params["block"])
 
 
-def _arguments(trial: Trial, received: _Received) -> dict[str, Tensor]:
+def _arguments(trial: RankContext, received: _Received) -> dict[str, Tensor]:
     form, device = trial.params.get("scales"), trial.device
     given = {"ids": received.ids.to(device, copy=True), "scores": received.scores.to(device, copy=True)}
     if trial.params.get("strided"):
@@ -107,7 +107,7 @@ def _arguments(trial: Trial, received: _Received) -> dict[str, Tensor]:
     return given
 
 
-def _expected(trial: Trial, received: _Received) -> dict[str, Tensor]:
+def _expected(trial: RankContext, received: _Received) -> dict[str, Tensor]:
     due = {name: torch.tensor(values, dtype=torch.int32) for name, values in received.indices.items()}
     due["slot_to_row"] = due["slot_to_row"].long().view(received.ids.shape)
     due["scores"] = due["scores"].view(torch.float32)
@@ -117,7 +117,7 @@ def _expected(trial: Trial, received: _Received) -> dict[str, Tensor]:
     return due
 
 
-def _outputs(trial: Trial, padded: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _outputs(trial: RankContext, padded: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     width = trial.geometry.intermediate
     if not trial.params.get("fp8"):
         return {"pre": ((padded, 2 * width), torch.bfloat16), "post": ((padded, width), torch.bfloat16)}
@@ -129,7 +129,7 @@ def _outputs(trial: Trial, padded: int) -> dict[str, tuple[tuple[int, ...], torc
     }
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, received = trial.open(), _receive(trial)
     derive = trial.call("setup", getattr, subject, "metadata")
 
@@ -151,7 +151,7 @@ def run(trial: Trial) -> None:
         _judge(trial, path, result, due)
 
 
-def _judge(trial: Trial, path: str, result: object, due: dict[str, Tensor]) -> None:
+def _judge(trial: RankContext, path: str, result: object, due: dict[str, Tensor]) -> None:
     check, extents = trial.check, []
     for name, (shape, dtype) in _outputs(trial, len(due["gather"])).items():
         got, what = trial.call("experts", getattr, result, name), f"the gated output `{name}` of {path}"
@@ -171,7 +171,7 @@ def _judge(trial: Trial, path: str, result: object, due: dict[str, Tensor]) -> N
             check.bits("experts", what, got, want)
 
 
-def _refusals(trial: Trial, path: str, call: Any, counts: list[int], given: dict[str, Tensor]) -> None:
+def _refusals(trial: RankContext, path: str, call: Any, counts: list[int], given: dict[str, Tensor]) -> None:
     ids, scores, scales = given["ids"], given["scores"].detach(), given["scales"]
     bad: dict[str, tuple[list[int], dict[str, Tensor]]] = {
         "a column of scales too many": (counts, {"scales": torch.cat([scales, scales[:, :1]], dim=1)}),

@@ -10,34 +10,34 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import fitted
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import dealt, route
-from epgate.gates.trial import NotMeasured, Trial
 from epgate.oracles.experts import EXPERT_WEIGHTS
 
 TOKENS = 24
 BLOCKED_CYCLES = 2 * 10**9  # about a second of a GPU's clock
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     sizes, other = (fitted(setting, hidden, inner, 8, 2, TOKENS) for hidden, inner in ((64, 32), (32, 64)))
     for scenario in SCENARIOS:
         if scenario != "another stream" or setting.device == "cuda":
             yield setting.case(scenario, None, sizes, other=other)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     SCENARIOS[trial.case.label](Bench(trial))
 
 
 def _problem(bench: Bench, number: int, tokens: int = TOKENS) -> Problem:
     """New values and new routes, in the same shapes."""
     seed = bench.trial.seed + number
-    ids = route(Draw("balanced", number), bench.geometry, 1, seed).ids
+    ids = route(RoutingSample("balanced", number), bench.geometry, 1, seed).ids
     return whole_problem(bench.geometry, dealt(ids[:tokens], 1), seed)
 
 

@@ -5,23 +5,23 @@ from typing import Any
 
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem, ordinary_problem
 from epgate.gates.experts.sizes import fitted
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.experts import DIFFERENTIABLE
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case("three live microbatches", None, fitted(setting, 64, 32, 8, 3, 16))
 
 
 class _Path:
     """The subject, held to one path. It keeps each call's z."""
 
-    def __init__(self, trial: Trial, subject: Any, carrier: bool) -> None:
+    def __init__(self, trial: RankContext, subject: Any, carrier: bool) -> None:
         self.check, self.subject, self.carrier = trial.check, subject, carrier
         self.zs: list[Tensor] = []
 
@@ -42,7 +42,7 @@ class _Path:
         return out
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject = trial.open()
     routes = Bench(trial, subject).routes()
     # Equal shapes and routes, so that one microbatch's tensor could stand in for another's without an error.
@@ -59,7 +59,7 @@ def run(trial: Trial) -> None:
                 trial.check.that("backward", got is theirs[name] and not (routes.ids >= 0).any(), f"{what} is missing")
 
 
-def _results(trial: Trial, path: _Path, problems: list[Problem]) -> list[dict[str, Tensor | None]]:
+def _results(trial: RankContext, path: _Path, problems: list[Problem]) -> list[dict[str, Tensor | None]]:
     bench = Bench(trial, path)
     calls = [Call(bench, problem, DIFFERENTIABLE).forward() for problem in problems]
     for number in (1, 0, 2):

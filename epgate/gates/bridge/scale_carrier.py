@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
-from epgate.gates.trial import Trial
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import RankContext
 from epgate.oracles.metadata import carrier_words
 
 LAYOUTS = ("contiguous", "float8_e8m0fnu", "column-major", "odd address", "no rows", "one row")
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for groups in sorted({4, 12, 4 * -(-setting.geometry.hidden // 128)}):
         yield setting.case(f"{groups} scales a row", groups=groups)
     yield setting.case("widths that do not fit")
@@ -29,7 +29,7 @@ def off_by_a_byte(scales: Tensor) -> Tensor:
     return torch.cat([scales.new_zeros(1), scales.flatten()])[1:].view(scales.shape)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject = trial.open()
     if "groups" in trial.params:
         for layout in LAYOUTS:
@@ -42,7 +42,7 @@ def run(trial: Trial) -> None:
     trial.refuses("dispatch", "FP32 scales", pack, scales=torch.full((4, 4), 1.5, device=trial.device))
 
 
-def _round_trip(trial: Trial, subject: object, groups: int, layout: str) -> None:
+def _round_trip(trial: RankContext, subject: object, groups: int, layout: str) -> None:
     # Words of four equal bytes too: read as FP32 they include a NaN, and as int32 both 0 and -1.
     scales = torch.cat([every_byte(256, groups), every_byte(256, 1).expand(-1, groups)])
     scales = scales[: {"no rows": 0, "one row": 1}.get(layout)]

@@ -5,17 +5,17 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.diagonal import diagonal_problem, width
 from epgate.gates.experts.sizes import own_case, small
-from epgate.gates.trial import NotMeasured, Trial
 from epgate.oracles.experts import SATURATED, silu, silu_slope
 
 TOKENS = 128  # in the world
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     tokens = -(-TOKENS // setting.world)
     if setting.geometry.hidden > 1:
         yield own_case(setting, "a sample of gate values")
@@ -30,7 +30,7 @@ def gate_values() -> Tensor:
     return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
 
 
-def run(trial: Trial, wants: Collection[str] = ()) -> None:
+def run(trial: RankContext, wants: Collection[str] = ()) -> None:
     bench, count = Bench(trial), width(trial.geometry)
     if not count:
         raise NotMeasured("a gate and an up value need a column each, and H is 1")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import WITNESS_TOKENS, witness_tokens
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import RankContext
 from epgate.gates.diagnosis import explain_sum
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.diagonal import diagonal_problem, width
@@ -16,7 +17,6 @@ from epgate.gates.experts.probe import weighted_sum
 from epgate.gates.experts.problem import Problem, bf16, live_channels
 from epgate.gates.experts.sizes import fitted, own_case
 from epgate.gates.routing import route
-from epgate.gates.trial import Trial
 from epgate.gates.witnesses import FAMILIES
 from epgate.oracles import bounds
 from epgate.oracles.combine import PROGRAMS, Slots
@@ -29,7 +29,7 @@ OTHER_ORDERS = {"ragged width": (136, 16, 32, 8), "many slots": (64, 16, 32, 20)
 TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor core
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for family in FREE_ORDER_FAMILIES if setting.declared.reduction == "any_order" else FAMILIES:
         yield own_case(setting, family, family=family)
     if setting.declared.reduction != "any_order":
@@ -41,7 +41,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield setting.case("long GEMM sums that cancel", None, fitted(setting, *LONG_SUMS, 9), check="accumulator")
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     {"rounding": _rounding, "accumulator": _accumulator}.get(trial.params.get("check", ""), _slot_sum)(Bench(trial))
 
 

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import routes_of
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.experts.owed import Owed
 from epgate.gates.experts.problem import Problem
 from epgate.gates.flight import dirty_beside_weights
 from epgate.gates.guarded import Guarded
 from epgate.gates.placement import expert_ranks, place
 from epgate.gates.routing import Routes, route
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT
 
 MAIN_GRAD = "main-grad"
 
 
 class Bench:
-    def __init__(self, trial: Trial, subject: Any = None) -> None:
+    def __init__(self, trial: RankContext, subject: Any = None) -> None:
         self.trial, self.check, self.geometry = trial, trial.check, trial.geometry
         self.subject = trial.open() if subject is None else subject
         self.on_ranks = trial.declared.kind == "layer"
@@ -33,7 +33,7 @@ class Bench:
         if note := trial.params.get("note"):
             trial.notes.add(note)
 
-    def routes(self, draw: Draw | None = None, seed: int = 0) -> Routes:
+    def routes(self, draw: RoutingSample | None = None, seed: int = 0) -> Routes:
         """The case's routing, or another draw's."""
         trial = self.trial
         if draw is None:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.sizes import fitted, most_rows, own_case, small
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import Ints, Routes, dealt
-from epgate.gates.trial import Trial
 from epgate.subjects.protocols import Geometry
 
 # H, I, E, K, and tokens in the world. Equal sizes hide exchanged axes from a shape check.
@@ -31,7 +31,7 @@ MANY_ROWS = ((4099, 3), (5, 65539, 7))
 MOST_VALUES = 2**25  # of x; the oracle holds a dozen copies in FP64
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     world, seen = setting.world, []
     shapes = [fitted(setting, *shape[:4], -(-shape[4] // world)) for shape in SHAPES]
     for sizes in (small(setting, -(-129 // world)), *shapes):
@@ -51,9 +51,11 @@ def cases(setting: Setting) -> Iterator[Case]:
             label = f"{max(counts)} rows for one expert"
             yield setting.case(label, None, sizes, rows=list(counts), forward_only=max(counts) > 2**15)
     if setting.declared.limits.inactive_slots:
-        yield setting.case("inactive slots among many tokens", Draw("dropped-slots"), small(setting, -(-1025 // world)))
+        yield setting.case(
+            "inactive slots among many tokens", RoutingSample("dropped-slots"), small(setting, -(-1025 // world))
+        )
     if world > 1:
-        yield own_case(setting, "the whole world's tokens on one rank", Draw("hot-expert"), one_rank=True)
+        yield own_case(setting, "the whole world's tokens on one rank", RoutingSample("hot-expert"), one_rank=True)
 
 
 def row_counts(geometry: Geometry, world: int, wanted: list[int], rng: np.random.Generator) -> Iterator[Ints]:
@@ -83,7 +85,7 @@ def _routings(bench: Bench) -> Iterator[Routes]:
     yield routes
 
 
-def run(trial: Trial, wants: Collection[str] = ()) -> None:
+def run(trial: RankContext, wants: Collection[str] = ()) -> None:
     bench = Bench(trial)
     for number, routes in enumerate(_routings(bench)):
         Call(bench, whole_problem(trial.geometry, routes, trial.seed + number), wants).solve()

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.touchy import touchy_problem
-from epgate.gates.trial import Trial
 
 TOKENS = 320  # in the world: several tiles for one expert, so that atomic additions can race
 REPEATS = 5
 ADVICE = 'If results may vary, declare limits = {"deterministic": False}'
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case(f"{REPEATS} times", None, small(setting, TOKENS // setting.world))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench, tokens = Bench(trial), trial.geometry.max_tokens
     problem = touchy_problem(trial.geometry, tokens * bench.world, trial.seed)
     problem = problem.subset(np.arange(len(problem.x)), np.full(bench.world, tokens))

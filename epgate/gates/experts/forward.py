@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import ordinary_problem
 from epgate.gates.experts.sizes import own_case
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.trial import Trial
 
 MORE_TOKENS = 96  # in the world, so that an expert has more than a few rows
 
 
-def cases(setting: Setting, draws: int = 2) -> Iterator[Case]:
+def cases(setting: CaseBuilder, draws: int = 2) -> Iterator[Case]:
     few = setting.routing in ("all-empty", "starved-rank", "idle-rank") and setting.world == 1
     for draw in setting.draws(1 if few else draws + (setting.routing == "dropped-slots")):
         tokens = setting.geometry.max_tokens
@@ -23,7 +23,7 @@ def cases(setting: Setting, draws: int = 2) -> Iterator[Case]:
         yield own_case(setting, "normal values", setting.draws(1)[0], ordinary=True)
 
 
-def run(trial: Trial, wants: Collection[str] = ()) -> None:
+def run(trial: RankContext, wants: Collection[str] = ()) -> None:
     bench = Bench(trial)
     build = ordinary_problem if trial.params.get("ordinary") else whole_problem
     Call(bench, build(trial.geometry, bench.routes(), trial.seed + trial.case.draw.number), wants).solve()

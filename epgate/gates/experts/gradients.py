@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts import activation, boundaries, forward, payload
-from epgate.gates.trial import Trial
 from epgate.oracles.experts import DIFFERENTIABLE
 
 # The forward gates whose inputs are sent back too, under the balanced routing.
 _ALSO = {"activation": activation, "boundaries": boundaries, "payload": payload}
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield from forward.cases(setting, draws=2 if setting.routing in ("balanced", "hot-expert") else 1)
     if setting.routing == "balanced":
         for name, gate in _ALSO.items():
@@ -21,5 +21,5 @@ def cases(setting: Setting) -> Iterator[Case]:
                     yield replace(case, label=f"{name}: {case.label}", params={**case.params, "inputs": name})
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     _ALSO.get(trial.params.get("inputs", ""), forward).run(trial, DIFFERENTIABLE)

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import raw
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import own_case
 from epgate.gates.experts.touchy import touchy_problem
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Trial
 
 POOL = 48  # distinct tokens; every batch is drawn from them
 ALONE = 12  # of them are also sent one at a time, as in decoding
@@ -29,7 +29,7 @@ ADVICE = (
 )
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     declared = setting.declared
     case = own_case(setting, "one pool of tokens in many batches", sizes={"max_tokens": MOST[declared.kind]})
     across = declared.kind == "layer" and declared.limits.world_invariant and declared.reduction != "rank_partials"
@@ -72,7 +72,7 @@ class _Pool:
         bench.trial.tick()
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench, rng = Bench(trial), np.random.default_rng([trial.seed, 17])
     pool, world, most = _Pool(bench), bench.world, trial.geometry.max_tokens
     trial.check.output(pool.reference)

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.experts.bench import Bench, Call, set_main_grad
 from epgate.gates.experts.microbatches import split
 from epgate.gates.experts.problem import Problem, Steps
 from epgate.gates.experts.sizes import oblong, own_case, small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.trial import SubjectError, Trial
 from epgate.gates.wgrad.accumulator import ROOM, Accumulator
 from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT
 
@@ -22,18 +22,18 @@ TOKENS = 200  # in the world
 STEPS = Steps(up=2 * Steps.gate)  # both halves of the first projection's gradient then step by the same unit
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     tokens = -(-TOKENS // setting.world)
-    yield own_case(setting, "three microbatches", Draw("empty-experts"), {"max_tokens": tokens})
+    yield own_case(setting, "three microbatches", RoutingSample("empty-experts"), {"max_tokens": tokens})
     for routing in ("balanced", "hot-expert", "all-empty"):
-        yield setting.case(f"H = I, {routing}", Draw(routing), small(setting, tokens), again=True)
+        yield setting.case(f"H = I, {routing}", RoutingSample(routing), small(setting, tokens), again=True)
     for layout in VIEWS:
         yield setting.case(f"main_grad as {layout}", None, small(setting, tokens), layout=layout)
     for name in EXPERT_WEIGHTS:
         yield setting.case(f"{name}.main_grad transposed", None, oblong(setting, tokens), transposed=name)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench = Bench(trial)
     problem = _wide_sums(whole_problem(trial.geometry, bench.routes(), trial.seed, STEPS), trial.seed)
     if name := trial.params.get("transposed"):

@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sequence import one_input_changed
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for label in _SCHEDULES:
         yield setting.case(label, None, small(setting, max(8, 32 // setting.world)), schedule=label)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench = Bench(trial)
     _SCHEDULES[trial.params["schedule"]](bench, whole_problem(trial.geometry, bench.routes(), trial.seed))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from epgate.gates.check import Checker, Where
+from epgate.gates.core.check import Checker, Where
 from epgate.gates.diagnosis import explain_values
 from epgate.gates.experts.problem import Problem
 from epgate.oracles.experts import EXPERT_WEIGHTS, OUT, SwiGLU

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import torch
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Steps
 from epgate.gates.experts.sizes import own_case, small
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import dealt
-from epgate.gates.trial import Trial
 
 # Far outside FP16 and FP8, on each side and for each input, and well inside FP32 for every product.
 RANGES = {
@@ -22,7 +22,7 @@ NAN, INF = float("nan"), float("inf")
 TOKENS = 192  # in the world
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     tokens = -(-TOKENS // setting.world)
     yield own_case(setting, "every bit of the significand", sizes={"max_tokens": tokens}, full_bits=True)
     for label in RANGES:
@@ -31,7 +31,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield setting.case(label, None, small(setting, -(-tokens // 4)), poison=label)
 
 
-def run(trial: Trial, wants: Collection[str] = ()) -> None:
+def run(trial: RankContext, wants: Collection[str] = ()) -> None:
     bench = Bench(trial)
     if poison := trial.params.get("poison"):
         (_poison_tokens if poison == "NaN tokens" else _poison_experts)(bench, wants)

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem, live_channels
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 from epgate.oracles.experts import SATURATED
 
 # A GEMM may flush subnormals, so tokens with one are passed larger, and their weights smaller, by this much.
 _LIFT = 2.0**40
 
 
-def weighted_sum(trial: Trial, subject: Any, terms: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(trial: RankContext, subject: Any, terms: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The subject's BF16 output [T,H], on the CPU, when expert `ids[t,k]` gives token t exactly the row `terms[t,k]`.
 
     `subject` comes from `trial.open()`. `terms` is BF16 [T,K,H], `ids` int64 [T,K] and `weights` FP32 [T,K], with H, E

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.views import VIEWS
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import dealt
-from epgate.gates.trial import SubjectError, Trial
 from epgate.oracles.experts import EXPERT_WEIGHTS
 
 INPUTS = ("x", "expert_ids", "weights", *EXPERT_WEIGHTS)
@@ -28,7 +28,7 @@ ODDITIES = (
 )
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     sizes = small(setting, max(3, 24 // setting.world))
     for name in INPUTS:
         yield setting.case(f"views of {name}", None, sizes, viewed=name)
@@ -37,7 +37,7 @@ def cases(setting: Setting) -> Iterator[Case]:
             yield setting.case(oddity, None, sizes, oddity=oddity)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench = Bench(trial)
     problem = whole_problem(trial.geometry, bench.routes(), trial.seed)
     name = trial.params.get("viewed")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem
 from epgate.gates.experts.sizes import small
 from epgate.gates.experts.whole import whole_problem
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 from epgate.oracles.experts import OUT
 
 CALLS = {"experts": 270, "layer": 110}  # the first passes a counter of 8 bits
@@ -22,7 +22,7 @@ OTHER_ROUTINGS = ("uneven", "hot-expert", "idle-rank", "empty-experts", "dropped
 LAG_SECONDS, LAG_CYCLES = 0.02, 2_000_000
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     calls = CALLS[setting.declared.kind] + setting.soak
     yield setting.case(f"{calls} calls", None, small(setting, max(6, 24 // setting.world)), calls=calls)
 
@@ -48,7 +48,8 @@ def _problems(bench: Bench) -> tuple[list[Problem], list[Problem]]:
     geometry, seed = bench.geometry, bench.trial.seed
     same = one_input_changed(whole_problem(geometry, bench.routes(), seed))
     others = [
-        whole_problem(geometry, bench.routes(Draw(name), n), seed + n) for n, name in enumerate(OTHER_ROUTINGS, 1)
+        whole_problem(geometry, bench.routes(RoutingSample(name), n), seed + n)
+        for n, name in enumerate(OTHER_ROUTINGS, 1)
     ]
     for tokens in (1, geometry.max_tokens // 2, geometry.max_tokens - 1):
         kept = np.arange(len(same[0].x)) % geometry.max_tokens < tokens
@@ -75,7 +76,7 @@ def _on_a_lagging_stream(bench: Bench, buffers: dict[str, Tensor], source: Call)
 
 
 @torch.no_grad()
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench, rng, calls = Bench(trial), np.random.default_rng([trial.seed, 15]), trial.params["calls"]
     second, (same, others) = Bench(trial), _problems(bench)
     sources = [Call(bench, problem) for problem in same + others]
@@ -106,7 +107,7 @@ def run(trial: Trial) -> None:
         trial.tick()
 
 
-def _judge(trial: Trial, pending: list[tuple[int, Call, Tensor, Tensor]]) -> None:
+def _judge(trial: RankContext, pending: list[tuple[int, Call, Tensor, Tensor]]) -> None:
     for step, source, out, first in pending:
         trial.check.step = step
         source.owed.judge(trial.check, OUT, f"the output of call {step + 1}", first, source.sound_tokens)

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.sizes import oblong
 from epgate.gates.experts.whole import whole_problem
-from epgate.gates.trial import SubjectError, Trial
 from epgate.oracles.experts import EXPERT_WEIGHTS
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for name in EXPERT_WEIGHTS:
         yield setting.case(f"{name} transposed", None, oblong(setting, 24), transposed=name)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench, name = Bench(trial), trial.params["transposed"]
     problem = whole_problem(trial.geometry, bench.routes(), trial.seed)
     call = Call(bench, problem)

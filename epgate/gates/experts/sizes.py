@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 
 MIB = 2**20
 WHOLE_MODEL = 256 * MIB  # of BF16 weights; a larger model is tested as one rank's share
@@ -12,7 +12,9 @@ USUAL_WORLD = 8
 CPU_WORK = 2**33  # multiplications in one forward call, beyond which a gate adds no tokens on the CPU
 
 
-def fitted(setting: Setting, hidden: int, intermediate: int, experts: int, top_k: int, tokens: int) -> dict[str, int]:
+def fitted(
+    setting: CaseBuilder, hidden: int, intermediate: int, experts: int, top_k: int, tokens: int
+) -> dict[str, int]:
     """The nearest sizes that the world and the subject's declared limits allow."""
     limits = setting.declared.limits
     step = limits.intermediate_multiple
@@ -26,7 +28,7 @@ def fitted(setting: Setting, hidden: int, intermediate: int, experts: int, top_k
     }
 
 
-def square(setting: Setting, side: int, experts: int, top_k: int, tokens: int) -> dict[str, int]:
+def square(setting: CaseBuilder, side: int, experts: int, top_k: int, tokens: int) -> dict[str, int]:
     """H = I, where no shape check sees a transposed weight, if limits allow."""
     sizes = fitted(setting, side, side, experts, top_k, tokens)
     for _ in range(2):
@@ -36,12 +38,12 @@ def square(setting: Setting, side: int, experts: int, top_k: int, tokens: int) -
     return sizes
 
 
-def small(setting: Setting, tokens: int) -> dict[str, int]:
+def small(setting: CaseBuilder, tokens: int) -> dict[str, int]:
     """For gates that call many times."""
     return square(setting, 64, max(8, 2 * setting.world), 3, tokens)
 
 
-def oblong(setting: Setting, tokens: int) -> dict[str, int]:
+def oblong(setting: CaseBuilder, tokens: int) -> dict[str, int]:
     """Neither weight is square, so a transposed one has another shape."""
     sizes = fitted(setting, 128, 32, 16, 4, tokens)
     while sizes["hidden"] in (sizes["intermediate"], 2 * sizes["intermediate"]):
@@ -49,7 +51,7 @@ def oblong(setting: Setting, tokens: int) -> dict[str, int]:
     return sizes
 
 
-def _experts_that_fit(setting: Setting) -> tuple[int, str]:
+def _experts_that_fit(setting: CaseBuilder) -> tuple[int, str]:
     geometry, world = setting.geometry, setting.world
     each = 6 * geometry.hidden * geometry.intermediate
     if geometry.experts * each <= WHOLE_MODEL:
@@ -71,7 +73,11 @@ def _experts_that_fit(setting: Setting) -> tuple[int, str]:
 
 
 def own_case(
-    setting: Setting, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any
+    setting: CaseBuilder,
+    label: str,
+    draw: RoutingSample | None = None,
+    sizes: dict[str, int] | None = None,
+    **params: Any,
 ) -> Case:
     """A case at the run's own widths, with as many of its experts as fit. Its `note` goes into the receipt."""
     count, note = _experts_that_fit(setting)
@@ -85,13 +91,13 @@ def own_case(
     return setting.case(label, draw, sizes, note=note, **params)
 
 
-def most_rows(setting: Setting) -> int:
+def most_rows(setting: CaseBuilder) -> int:
     """In one call at the run's own widths, so that a slow CPU subject is not taken for a hung one."""
     each = 3 * setting.geometry.hidden * setting.geometry.intermediate
     return max(64, CPU_WORK // each) if setting.device == "cpu" else 2**31
 
 
-def _restricted(draw: Draw, count: int, setting: Setting) -> Draw:
+def _restricted(draw: RoutingSample, count: int, setting: CaseBuilder) -> RoutingSample:
     """What a routing file sends to one block of `count` experts. Its draws take the blocks in turn."""
     first = draw.number % (setting.geometry.experts // count) * count
     load = draw.load[first : first + count] if draw.load is not None else None

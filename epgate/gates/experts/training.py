@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.experts import toy_model as toy
 from epgate.gates.experts.bench import Bench, set_main_grad
 from epgate.gates.experts.owed import compare
 from epgate.gates.experts.sizes import square
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, SwiGLU
 
 SAMPLES = 32  # a step
@@ -30,7 +30,7 @@ WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
 ACCUMULATE_EVERY = 5  # such steps, the first among them, take their samples as two microbatches
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     experts = max(2, 8 // setting.world) * setting.world
     yield setting.case(f"{toy.STEPS} steps", None, square(setting, WIDTH, experts, toy.TOP_K, SAMPLES))
 
@@ -38,7 +38,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 class _Star:
     """Rank 0 speaks to all, and all to rank 0, in lists of tensors."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: RankContext) -> None:
         self.trial = trial
         self.device = trial.device if trial.world > 1 and dist.get_backend(trial.group) == "nccl" else "cpu"
 
@@ -79,7 +79,7 @@ class _Pass:
 class _Shard:
     """One rank's experts: FP32 master weights, the BF16 copies that the subject reads, and `main_grad`."""
 
-    def __init__(self, trial: Trial, start: toy.Model) -> None:
+    def __init__(self, trial: RankContext, start: toy.Model) -> None:
         self.trial, geometry = trial, trial.geometry
         self.local = geometry.experts // trial.world
         if trial.declared.kind == "layer":
@@ -130,7 +130,7 @@ class _Shard:
             main_grad.zero_()
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     samples, first = trial.geometry.max_tokens, trial.rank == 0
     task, star = toy.Task(trial.geometry, samples, trial.seed), _Star(trial)
     model, free = task.model(), task.model()
@@ -174,7 +174,7 @@ def run(trial: Trial) -> None:
         )
 
 
-def _judge_loss(trial: Trial, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
+def _judge_loss(trial: RankContext, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
     check, exact, slack = trial.check, oracle.exact(OUT), oracle.slack(OUT)
     loss, step = toy.loss(out.double(), target), f"step {check.step + 1}"
     compare(check, "experts", f"in {step}, the output", out, exact, lambda: slack, axes("sample", "column"))
@@ -185,7 +185,7 @@ def _judge_loss(trial: Trial, oracle: SwiGLU, out: Tensor, target: Tensor) -> fl
     return float(loss)
 
 
-def _judge_gradients(trial: Trial, oracle: SwiGLU, *gradients: Tensor) -> None:
+def _judge_gradients(trial: RankContext, oracle: SwiGLU, *gradients: Tensor) -> None:
     for name, got in zip(DIFFERENTIABLE, gradients, strict=True):
         if name in EXPERT_WEIGHTS:
             what, where = f"{name}.main_grad", axes("expert", "row", "column")

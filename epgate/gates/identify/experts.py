@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.bench import Bench, Call
 from epgate.gates.experts.problem import Problem, ordinary_problem
 from epgate.gates.identify.sums import record
 from epgate.gates.routing import route
-from epgate.gates.trial import Trial
 
 TOKENS = 12
 LARGE = 2.0**14  # added to a sum of about 1, it leaves FP32 with little more than BF16's precision
 
 
-def _problem(trial: Trial) -> Problem:
+def _problem(trial: RankContext) -> Problem:
     """Each token has one slot of weight 1, so that the sum over slots has no say."""
-    routes = route(Draw("balanced"), replace(trial.geometry, max_tokens=TOKENS), 1, trial.seed)
+    routes = route(RoutingSample("balanced"), replace(trial.geometry, max_tokens=TOKENS), 1, trial.seed)
     problem = ordinary_problem(trial.geometry, routes, trial.seed)
     return replace(problem, weights=torch.eye(trial.geometry.top_k)[torch.arange(TOKENS) % trial.geometry.top_k])
 
@@ -36,7 +36,7 @@ def _cancelling(problem: Problem) -> Problem:
     return replace(problem, x=x, gate_up=gate_up, down=down)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     bench, problem = Bench(trial), _problem(trial)
     if trial.params["cancelling"]:
         problem = _cancelling(problem)

@@ -13,6 +13,7 @@ from torch import Tensor
 from epgate.gates import fields
 from epgate.gates.batch import random_batch
 from epgate.gates.combine_flight import LAYOUTS, CombineFlight
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.experts.probe import weighted_sum
 from epgate.gates.flight import Flight
 from epgate.gates.identify.tokens import Tokens, pack, unpack, widened
@@ -22,7 +23,6 @@ from epgate.gates.redundant.inputs import wired
 from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.routing import Routes
 from epgate.gates.transport_flight import TransportFlight
-from epgate.gates.trial import Abandoned, Trial
 
 HOMES = "the rank of each expert"
 
@@ -31,7 +31,7 @@ def answer_key(rank: int, again: bool) -> str:
     return f"the answer of rank {rank}" + (", asked again" if again else "")
 
 
-def record(trial: Trial, count: int, ask: Callable[[Tensor, bool], Tensor], most: int) -> None:
+def record(trial: RankContext, count: int, ask: Callable[[Tensor, bool], Tensor], most: int) -> None:
     """Put `ask(tokens, again)` for all `count` tokens into the facts: in full batches, then backwards in mixed ones."""
     for again in (False, True):
         order = torch.arange(count).flip(0) if again else torch.arange(count)
@@ -50,7 +50,7 @@ def _cut(order: Tensor, sizes: list[int]) -> Iterator[Tensor]:
         order = order[size:]
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     tokens, subject, kind = Tokens(**unpack(trial.params["tokens"])), trial.open(), trial.declared.kind
     trial.facts[HOMES] = json.dumps(expert_ranks(trial, subject).tolist())
     if kind == "redundant":
@@ -66,7 +66,7 @@ def run(trial: Trial) -> None:
     record(trial, len(tokens), ask, trial.params["batch"])
 
 
-def _dispatched(trial: Trial, subject: Any, tokens: Tokens, again: bool) -> Flight:
+def _dispatched(trial: RankContext, subject: Any, tokens: Tokens, again: bool) -> Flight:
     """Delivery is checked as in any gate: without it, the rows could not be given their terms."""
     routes = Routes(tokens.ids.repeat(trial.world, 1).numpy(), np.full(trial.world, len(tokens)))
     batch = replace(

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from epgate.gates.case import Case, Draw, Setting
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import BOTH
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.gradients import Ledger
 from epgate.gates.redundant.inputs import intermediate, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     world = setting.world
     small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8)}
     for hidden, inner in ((8, 40), (264, 8)):
@@ -27,10 +27,12 @@ def cases(setting: Setting) -> Iterator[Case]:
     # With K=1 and one hot expert, every rank's one group has exactly `max_tokens` rows.
     for rows in (127, 128, 129, 257):
         sizes = {**small, "top_k": 1, "max_tokens": rows}
-        yield sized(setting, f"K=1, {rows} rows a group", Draw("hot-expert", rows % 3), sizes, backward=rows == 129)
+        yield sized(
+            setting, f"K=1, {rows} rows a group", RoutingSample("hot-expert", rows % 3), sizes, backward=rows == 129
+        )
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, experts = trial.open(), wired(trial.scene)
     batch = wired_batch(trial.scene, experts)
     if trial.params["backward"] and trial.declared.limits.backward:

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.redundant.flights import Stepwise, require_slot_use
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded, open_with_slots
 from epgate.gates.redundant.slots import probe
 from epgate.gates.routing import Routes
-from epgate.gates.trial import NotMeasured, Trial
 
 LOCAL_EXPERTS = 4
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     geometry = setting.geometry
     sizes = {
         "experts": setting.experts(max(geometry.experts, LOCAL_EXPERTS * setting.world, 2 * geometry.top_k)),
@@ -24,7 +24,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield sized(setting, "one slot", sizes=sizes, slots=1)
 
 
-def _spread_thin(trial: Trial, starved: int) -> Routes:
+def _spread_thin(trial: RankContext, starved: int) -> Routes:
     """One rank's experts get nothing and all others the same, so that it must borrow many to fill its share."""
     geometry = trial.geometry
     homes = np.arange(geometry.experts) // (geometry.experts // trial.world)
@@ -33,7 +33,7 @@ def _spread_thin(trial: Trial, starved: int) -> Routes:
     return Routes(ids, np.full(trial.world, geometry.max_tokens))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     if trial.world == 1:
         raise NotMeasured("one rank has nobody to borrow from")
     subject, flights = open_with_slots(trial, trial.params["slots"]), []

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from epgate.gates.batch import Batch
+from epgate.gates.core.context import Abandoned, NotMeasured, RankContext
 from epgate.gates.flight import NAN, Flight, dirty_free_memory
 from epgate.gates.redundant.groups import Groups, audit
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Abandoned, NotMeasured, Trial
 from epgate.oracles import gradients
 from epgate.oracles.combine import Slots
 
@@ -133,7 +133,7 @@ class Stepwise(Whole):
         )
 
 
-def require_slot_use(trial: Trial, flights: Sequence[Stepwise]) -> None:
+def require_slot_use(trial: RankContext, flights: Sequence[Stepwise]) -> None:
     """A run in which no slot was used has shown nothing about slots."""
     if any(flight.groups.slots_used for flight in flights):
         return

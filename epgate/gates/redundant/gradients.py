@@ -9,19 +9,19 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from epgate.gates.batch import Batch
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.flight import BOTH
 from epgate.gates.redundant.flights import Stepwise, Whole, require_slot_use
 from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import PROJECTIONS, Loaded
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles.wired import Wired
 
 START = 3.0  # in the home rows before the first backward, which must add to it
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for draw in setting.draws(1):
         yield sized(setting, f"draw {draw.number}", draw)
     if setting.routing == "skewed":
@@ -32,7 +32,7 @@ def cases(setting: Setting) -> Iterator[Case]:
 class Ledger:
     """A trainable layer, and what its home rows' gradients must hold by now."""
 
-    def __init__(self, trial: Trial, subject: object, experts: Wired) -> None:
+    def __init__(self, trial: RankContext, subject: object, experts: Wired) -> None:
         self.trial, self.experts = trial, experts
         self.loaded = Loaded(trial, subject, experts.weights, trainable=True)
         self.due: dict[int, list[Tensor]] = {}
@@ -83,7 +83,7 @@ def _recomputed(loaded: Loaded, batch: Batch) -> Whole:
     return first
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, scene, wants = trial.open(), trial.scene, trial.params.get("wants", BOTH)
     ledger = Ledger(trial, subject, wired(scene))
     flights = [Stepwise(ledger.loaded, wired_batch(scene, ledger.experts), wants).fly()]

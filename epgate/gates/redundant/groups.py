@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from epgate.gates.check import raw
+from epgate.gates.core.check import raw
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.redundant.together import total
 from epgate.gates.routing import Ints, Routes
-from epgate.gates.trial import Abandoned, Trial
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Groups:
     without_slot: int  # borrowed experts that kept their global row, over all ranks
 
 
-def audit(trial: Trial, routes: Routes, x: Tensor, rows: Tensor, ends: Ints, to_copy: Ints) -> Groups:
+def audit(trial: RankContext, routes: Routes, x: Tensor, rows: Tensor, ends: Ints, to_copy: Ints) -> Groups:
     """Routes conserved, ranks balanced, segments within capacity, and slots listed exactly if used. Collective.
 
     x: the whole world's tokens. ends: `cu_seqlens`. to_copy: this rank's `experts_to_copy`.
@@ -58,7 +58,7 @@ def audit(trial: Trial, routes: Routes, x: Tensor, rows: Tensor, ends: Ints, to_
     return Groups(group, token, slot, int(summed[-2]), int(summed[-1]))
 
 
-def _match(trial: Trial, routes: Routes, x: Tensor, rows: Tensor, expert: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+def _match(trial: RankContext, routes: Routes, x: Tensor, rows: Tensor, expert: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Each row's token and slot, then how often each route arrived here and is due anywhere, both [G·K].
 
     Routes that cannot be told apart, with the same bytes and the same expert, all count as the first of them.
@@ -95,7 +95,7 @@ def _match(trial: Trial, routes: Routes, x: Tensor, rows: Tensor, expert: Ints) 
     return route // top_k, route % top_k, np.bincount(route[known], minlength=len(due)), due
 
 
-def _check_slots(trial: Trial, to_copy: Ints, sizes: Ints, filled: Ints) -> int:
+def _check_slots(trial: RankContext, to_copy: Ints, sizes: Ints, filled: Ints) -> int:
     """Returns how many borrowed experts have no slot."""
     check, experts = trial.check, trial.geometry.experts
     for slot, expert in enumerate(to_copy.tolist()):
@@ -118,7 +118,7 @@ def _check_slots(trial: Trial, to_copy: Ints, sizes: Ints, filled: Ints) -> int:
     return len(foreign)
 
 
-def _check_conserved(trial: Trial, routes: Routes, arrived: Ints, due: Ints) -> None:
+def _check_conserved(trial: RankContext, routes: Routes, arrived: Ints, due: Ints) -> None:
     trial.check.count("property", len(due))
     if len(wrong := np.flatnonzero(arrived != due)):
         token, slot = divmod(int(wrong[0]), trial.geometry.top_k)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import Batch, routes_of
-from epgate.gates.case import Case, Draw, Scene, Setting
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec, RoutingSample
 from epgate.gates.routing import Ints, Routes
 from epgate.oracles.wired import Wired
 
@@ -19,7 +19,11 @@ GRADIENT_COLUMNS = 8  # non-zero in a token's output gradient, so that no sum in
 
 
 def sized(
-    setting: Setting, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any
+    setting: CaseBuilder,
+    label: str,
+    draw: RoutingSample | None = None,
+    sizes: dict[str, int] | None = None,
+    **params: Any,
 ) -> Case:
     """A case whose intermediate size is scaled down until a layer fits. The plan and the routes do not depend on it.
 
@@ -34,7 +38,7 @@ def sized(
     return replace(case, geometry=replace(geometry, intermediate=most), params={**params, "notes": notes})
 
 
-def scaled_down(setting: Setting, label: str, most: dict[str, int], **params: Any) -> Case:
+def scaled_down(setting: CaseBuilder, label: str, most: dict[str, int], **params: Any) -> Case:
     """A case that caps these sizes of the geometry, and says so."""
     asked = vars(setting.geometry)
     sizes = {name: size for name, size in most.items() if size < asked[name]}
@@ -42,25 +46,25 @@ def scaled_down(setting: Setting, label: str, most: dict[str, int], **params: An
     return sized(setting, label, sizes=sizes, notes=notes, **params)
 
 
-def intermediate(setting: Setting, wanted: int) -> int:
+def intermediate(setting: CaseBuilder, wanted: int) -> int:
     """The nearest intermediate size at or above `wanted` that the subject's declared limits allow."""
     step = setting.declared.limits.intermediate_multiple
     return -(-wanted // step) * step
 
 
-def routes_named(scene: Scene, routing: str, number: int = 0, tokens: int | None = None) -> Routes:
+def routes_named(scene: InputSpec, routing: str, number: int = 0, tokens: int | None = None) -> Routes:
     """A built-in routing in place of the case's own, perhaps with another number of tokens."""
     geometry = scene.case.geometry
     geometry = geometry if tokens is None else replace(geometry, max_tokens=tokens)
-    return routes_of(replace(scene, case=replace(scene.case, geometry=geometry, draw=Draw(routing, number))))
+    return routes_of(replace(scene, case=replace(scene.case, geometry=geometry, draw=RoutingSample(routing, number))))
 
 
-def forcing(scene: Scene) -> Routes:
+def forcing(scene: InputSpec) -> Routes:
     """Every token to the same K neighbouring experts, which no plan can balance without slots."""
     return routes_named(scene, "hot-expert", scene.seed % 2)
 
 
-def dense(scene: Scene, experts: Tensor) -> tuple[Tensor, Tensor]:
+def dense(scene: InputSpec, experts: Tensor) -> tuple[Tensor, Tensor]:
     """Normal weights, [n,2I,H] and [n,H,I]. Every sum is inexact, so a change of order shows."""
     hidden, intermediate = scene.case.geometry.hidden, scene.case.geometry.intermediate
     values = np.empty((len(experts), 3 * intermediate, hidden), np.float32)
@@ -70,12 +74,12 @@ def dense(scene: Scene, experts: Tensor) -> tuple[Tensor, Tensor]:
     return w_gate_up.contiguous(), w_down.mT.contiguous()
 
 
-def wired(scene: Scene, layer: int = 0) -> Wired:
+def wired(scene: InputSpec, layer: int = 0) -> Wired:
     geometry = scene.case.geometry
     return Wired.draw(8 * scene.seed + layer, geometry.experts, geometry.hidden, geometry.intermediate)
 
 
-def wired_batch(scene: Scene, experts: Wired, routes: Routes | None = None, nan_every: int = 0) -> Batch:
+def wired_batch(scene: InputSpec, experts: Wired, routes: Routes | None = None, nan_every: int = 0) -> Batch:
     """Tokens on which `experts` are exact, with the logical top-k answer for every route, forward and backward."""
     routes = routes or routes_of(scene)
     hidden = scene.case.geometry.hidden

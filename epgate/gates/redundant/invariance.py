@@ -9,23 +9,23 @@ import numpy as np
 import torch
 
 from epgate.gates import fields
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes, raw
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes, raw
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.redundant.flights import forward
 from epgate.gates.redundant.inputs import dense, routes_named, sized
 from epgate.gates.redundant.loaded import Loaded, open_with_slots
-from epgate.gates.trial import Abandoned, Trial
 
 PROBES = 6
 NEIGHBOURS = ("all-empty", "balanced", "hot-expert", "skewed", "starved-rank")
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     case = sized(setting, "probe tokens", sizes={"max_tokens": max(setting.geometry.max_tokens, 4 * PROBES)})
     yield replace(case, across_worlds=setting.declared.limits.world_invariant)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry, limits, rng = trial.geometry, trial.declared.limits, np.random.default_rng(trial.seed)
     # The same probes on every rank and at every world.
     probe_ids = np.stack([rng.permutation(geometry.experts)[: geometry.top_k] for _ in range(PROBES)])

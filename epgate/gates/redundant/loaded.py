@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.gates.check import axes
-from epgate.gates.trial import Abandoned, Trial
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import Abandoned, RankContext
 
 PROJECTIONS = ("gate", "up", "down")
 # Expert ids [n] -> their BF16 weights, [n,2I,H] and [n,H,I].
 Source = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def open_with_slots(trial: Trial, slots: int) -> Any:
+def open_with_slots(trial: RankContext, slots: int) -> Any:
     options, trial.options = trial.options, {**trial.options, "slots": slots}
     try:
         return trial.open()
@@ -22,7 +22,7 @@ def open_with_slots(trial: Trial, slots: int) -> Any:
         trial.options = options
 
 
-def home_experts(trial: Trial) -> range:
+def home_experts(trial: RankContext) -> range:
     local = trial.geometry.experts // trial.world
     return range(trial.rank * local, (trial.rank + 1) * local)
 
@@ -44,7 +44,7 @@ def restorer(tensors: Iterable[Tensor]) -> Callable[[], None]:
 
 
 class Loaded:
-    def __init__(self, trial: Trial, subject: Any, source: Source, trainable: bool = False) -> None:
+    def __init__(self, trial: RankContext, subject: Any, source: Source, trainable: bool = False) -> None:
         self.trial, self.subject, self.source = trial, subject, source
         self.home = home_experts(trial)
         trial.notes.update(trial.params.get("notes", ()))

@@ -8,23 +8,23 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import random_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.flight import NAN
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.inputs import routes_named, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.redundant.plan import scripted_trip
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     hidden = setting.width(max(setting.geometry.hidden, 128))
     tokens = -(-(2**16) // ((hidden - fields.STAMP) * setting.world))
     yield sized(setting, "bit patterns", sizes={"hidden": hidden, "max_tokens": tokens}, patterns=True)
     yield sized(setting, "NaN in tokens and inactive slots", patterns=False)
 
 
-def _every_pattern(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
+def _every_pattern(trial: RankContext, experts: Tensor) -> tuple[Tensor, Tensor]:
     hidden, intermediate = trial.geometry.hidden, trial.geometry.intermediate
     size = hidden * intermediate
     bits = ((experts[:, None] * (3 * size + 1) + torch.arange(3 * size)) * 40503).to(torch.int16).view(torch.bfloat16)
@@ -32,7 +32,7 @@ def _every_pattern(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
     return w_gate_up.view(len(experts), 2 * intermediate, hidden), w_down.view(len(experts), hidden, intermediate)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     scene, subject = trial.scene, trial.open()
     if trial.params["patterns"]:
         batch = random_batch(scene)

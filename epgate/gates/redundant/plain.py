@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import forward
 from epgate.gates.redundant.inputs import dense, routes_named
 from epgate.gates.redundant.loaded import home_experts
 from epgate.gates.redundant.unsharded import Unsharded
-from epgate.gates.trial import Trial
 
 
-def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
+def plain_run(trial: RankContext) -> list[tuple[Tensor, Tensor]]:
     """(got, FP64 reference) on the CPU: this rank's output, then its gradients of x, routing weights and experts."""
     routes, home = routes_named(trial.scene, "balanced"), home_experts(trial)
     trains = trial.declared.limits.backward and trial.params.get("gradients", True)

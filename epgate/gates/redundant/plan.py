@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from epgate.gates.batch import Batch, random_batch
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import Stepwise
 from epgate.gates.redundant.inputs import sized, wired
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Trial
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for draw in setting.draws(1):
         yield sized(setting, f"draw {draw.number}", draw)
 
@@ -25,5 +25,5 @@ def scripted_trip(loaded: Loaded, batch: Batch, *, prefetch: bool = False) -> No
     flight.combine()
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     scripted_trip(Loaded(trial, trial.open(), wired(trial.scene).weights), random_batch(trial.scene))

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.redundant.flights import Stepwise, Whole
 from epgate.gates.redundant.inputs import forcing, routes_named, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
 from epgate.gates.routing import Routes
-from epgate.gates.trial import SubjectError, Trial
 
 Attempt = Callable[[], object]
 
@@ -101,11 +101,11 @@ _ATTEMPTS: dict[str, Callable[[Loaded], Attempt]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     return (sized(setting, name, attempt=name) for name in _ATTEMPTS)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     name = trial.params["attempt"]
     attempt = _ATTEMPTS[name](Loaded(trial, trial.open(), wired(trial.scene).weights))
     try:

@@ -7,12 +7,12 @@ from itertools import groupby
 from torch import Tensor
 
 from epgate.gates.batch import Batch
-from epgate.gates.case import Case, Setting
-from epgate.gates.catalogue import ROUTINGS
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.catalogue import ROUTINGS
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import Whole
 from epgate.gates.redundant.inputs import intermediate, routes_named, scaled_down, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Trial
 from epgate.oracles.wired import Wired
 
 ROUNDS = 100
@@ -21,14 +21,14 @@ AHEAD = 20  # rounds whose inputs and answers are made together, so that little 
 DELAY = 0.05  # seconds
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # A GPU's races need real sizes to show. On the CPU these would only cost time.
     small = {"hidden": setting.width(32), "intermediate": intermediate(setting, 8), "top_k": 3, "max_tokens": 8}
     rounds = ROUNDS + setting.soak
     yield scaled_down(setting, f"{rounds} rounds", small if setting.device == "cpu" else {}, rounds=rounds)
 
 
-def _rounds(trial: Trial, experts: list[Wired], steps: range) -> Iterator[tuple[int, Batch]]:
+def _rounds(trial: RankContext, experts: list[Wired], steps: range) -> Iterator[tuple[int, Batch]]:
     """Each round's layer and batch. Two rounds in a row have one routing, on the same layer or on both."""
     scene, most = trial.scene, trial.geometry.max_tokens
     names = [name for name in ROUTINGS if name != "dropped-slots" or trial.declared.limits.inactive_slots]
@@ -40,7 +40,7 @@ def _rounds(trial: Trial, experts: list[Wired], steps: range) -> Iterator[tuple[
             yield layer, wired_batch(scene.reseeded(step), experts[layer], routes)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     rounds, experts = trial.params["rounds"], [wired(trial.scene, layer) for layer in range(2)]
     buffers: dict[str, Tensor] = {}
     kept: list[Whole] = []

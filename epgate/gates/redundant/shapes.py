@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import Whole, forward
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Trial
 
 SPOILERS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "x transposed": ("x", lambda x: x.T.contiguous()),
@@ -24,14 +24,14 @@ SPOILERS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 }
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # A square input would hide its transpose.
     geometry = setting.geometry
     tokens = next(count for count in (5, 6, 7) if count not in (geometry.hidden, geometry.top_k))
     yield sized(setting, "wrong inputs", sizes={"max_tokens": tokens})
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     experts = wired(trial.scene)
     loaded = Loaded(trial, trial.open(), experts.weights)
     flight = Whole(loaded, wired_batch(trial.scene, experts))

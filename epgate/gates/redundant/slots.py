@@ -12,18 +12,18 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import Stepwise, require_slot_use
 from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
 from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, poison, restorer
 from epgate.gates.redundant.together import barrier
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Trial
 
 OTHERS_SETTINGS = {"SGLANG_DEEPEP_BF16_DISPATCH": "1"}
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for draw in setting.draws(1):
         yield sized(setting, f"draw {draw.number}", draw)
     if setting.routing == "skewed":
@@ -31,7 +31,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield sized(setting, "with DeepEP's BF16 fallback set", environment=OTHERS_SETTINGS)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     scene, stale = trial.scene, trial.params.get("stale", False)
     flights: list[Stepwise] = []
 

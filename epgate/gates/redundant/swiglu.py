@@ -9,14 +9,14 @@ from torch import Tensor
 
 from epgate.gates import fields
 from epgate.gates.batch import routes_of
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.redundant.flights import forward
 from epgate.gates.redundant.inputs import scaled_down
 from epgate.gates.redundant.loaded import PROJECTIONS, Loaded
 from epgate.gates.redundant.unsharded import Unsharded
 from epgate.gates.routing import Routes
-from epgate.gates.trial import Abandoned, Trial
 from epgate.oracles import bounds
 
 TAPS = 16  # non-zero weights in a row of gate or up
@@ -25,13 +25,13 @@ TAPS = 16  # non-zero weights in a row of gate or up
 FORWARD, BACKWARD = 5, 10
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     # The FP64 layer is dear, so it gets few experts.
     experts = setting.experts(2 * max(setting.world, setting.geometry.top_k))
     yield scaled_down(setting, "curved experts", {"experts": experts})
 
 
-def _curved(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
+def _curved(trial: RankContext, experts: Tensor) -> tuple[Tensor, Tensor]:
     """On small whole numbers, gate and up are exact halves, and each output is one activation times one weight."""
     hidden, intermediate = trial.geometry.hidden, trial.geometry.intermediate
     w_gate_up = np.zeros((len(experts), 2 * intermediate, hidden), np.float32)
@@ -43,7 +43,7 @@ def _curved(trial: Trial, experts: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(w_gate_up).bfloat16(), torch.from_numpy(w_down).bfloat16()
 
 
-def _world(trial: Trial, routes: Routes) -> Unsharded:
+def _world(trial: RankContext, routes: Routes) -> Unsharded:
     everyone, hidden = np.arange(len(routes.ids)), trial.geometry.hidden
     x, grad = (fields.integers(trial.seed + n, hidden, 2)(everyone, 0 * everyone) for n in range(2))
     weights = torch.from_numpy(np.random.default_rng(trial.seed).uniform(0.1, 1.5, routes.ids.shape)).float()
@@ -57,7 +57,7 @@ def _forward(loaded: Loaded, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     check, geometry, limits, routes = trial.check, trial.geometry, trial.declared.limits, routes_of(trial.scene)
     whole, mine = _world(trial, routes), routes.span(trial.rank)
     loaded = Loaded(trial, trial.open(), whole.source, trainable=limits.backward)

@@ -3,11 +3,11 @@
 import torch
 import torch.distributed as dist
 
+from epgate.gates.core.context import RankContext
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Trial
 
 
-def total(trial: Trial, counts: Ints) -> Ints:
+def total(trial: RankContext, counts: Ints) -> Ints:
     """The sum over all ranks. It is also a barrier, for the device too."""
     if trial.device.type == "cuda":
         torch.cuda.synchronize(trial.device)
@@ -16,11 +16,11 @@ def total(trial: Trial, counts: Ints) -> Ints:
     return trial.call("dispatch", _total, trial, mine).numpy()
 
 
-def barrier(trial: Trial) -> None:
+def barrier(trial: RankContext) -> None:
     total(trial, torch.zeros(1, dtype=torch.int64).numpy())
 
 
-def _total(trial: Trial, mine: torch.Tensor) -> torch.Tensor:
+def _total(trial: RankContext, mine: torch.Tensor) -> torch.Tensor:
     if "cpu" not in dist.get_backend_config(trial.group):
         mine = mine.to(trial.device)
         dist.all_reduce(mine, group=trial.group)

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.redundant.flights import Whole
 from epgate.gates.redundant.inputs import sized, wired, wired_batch
 from epgate.gates.redundant.loaded import Loaded
-from epgate.gates.trial import Trial
 
 # A `load` without these keywords refuses them as it is: Python raises TypeError.
 TRAITS = (
@@ -25,7 +25,7 @@ TRAITS = (
 )
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     case = sized(setting, "wrong weights")
     hidden, intermediate = case.geometry.hidden, case.geometry.intermediate
     # Equal sizes would hide a transpose.
@@ -33,7 +33,7 @@ def cases(setting: Setting) -> Iterator[Case]:
     yield sized(setting, case.label, sizes={"hidden": setting.width(3 * hidden)}) if square else case
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, experts = trial.open(), wired(trial.scene)
     loaded = Loaded(trial, subject, experts.weights)
     gate_up, down = loaded.w_gate_up, loaded.w_down

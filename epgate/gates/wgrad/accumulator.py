@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.check import Checker, axes
+from epgate.gates.core.check import Checker, axes
 from epgate.gates.guarded import Guarded
 
 START = 2**21  # no starting value is more units than this, which leaves FP32 room to add exactly

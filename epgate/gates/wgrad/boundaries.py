@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts import boundaries
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.ledger import Ledger, whole_rows
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     return boundaries.cases(setting)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry, ledger = trial.geometry, Ledger(trial, trial.open())
     if wanted := trial.params.get("rows"):
         batches = list(boundaries.row_counts(geometry, 1, wanted, np.random.default_rng(trial.seed)))

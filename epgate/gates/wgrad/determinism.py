@@ -6,21 +6,21 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from epgate.gates.case import Case, Setting
-from epgate.gates.check import axes
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.check import axes
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.determinism import ADVICE, REPEATS
 from epgate.gates.experts.sizes import oblong
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.ledger import ORDINARY_UNIT, Ledger, ordinary_rows
 
 ROWS = 4096  # half of them one expert's: enough for a kernel to split the sum
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     yield setting.case(f"{REPEATS} times", None, oblong(setting, ROWS // 4))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry = trial.geometry
     counts = geometry.max_tokens * geometry.top_k >> np.minimum(np.arange(1, geometry.experts + 1), 62)
     rows, subject = ordinary_rows(geometry, counts, trial.seed), trial.open()

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.owed import explain_tensor
 from epgate.gates.experts.problem import bf16
 from epgate.gates.flight import dirty_beside_weights
 from epgate.gates.guarded import Guarded
 from epgate.gates.routing import Ints
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.accumulator import ROOM, START, Accumulator
 from epgate.oracles.wgrad import sum_slack, weight_gradient
 from epgate.subjects.protocols import Geometry
@@ -65,7 +65,7 @@ def ordinary_rows(geometry: Geometry, counts: Ints, seed: int) -> Rows:
 
 
 class Ledger:
-    def __init__(self, trial: Trial, subject: Any, unit: float = 1.0, seed: int = 0) -> None:
+    def __init__(self, trial: RankContext, subject: Any, unit: float = 1.0, seed: int = 0) -> None:
         self.trial, self.subject, geometry = trial, subject, trial.geometry
         shape = geometry.experts, geometry.hidden, geometry.intermediate
         self.buffer = Accumulator(shape, unit, trial.seed + seed, trial.device)

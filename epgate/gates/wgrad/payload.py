@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import torch
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.sizes import oblong
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.ledger import Ledger, whole_rows
 
 SCALES = {"large values": 2.0**30, "small values": 2.0**-45}  # of each factor: far outside FP16 and FP8
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for label in (*SCALES, "NaN in grad_rows", "NaN in act_rows"):
         yield setting.case(label, None, oblong(setting, 24), payload=label)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     label, counts = trial.params["payload"], counts_of(trial)
     scale = SCALES.get(label, 1.0)
     ledger, rows = Ledger(trial, trial.open(), scale**2), whole_rows(trial.geometry, counts, trial.seed, scale=scale)

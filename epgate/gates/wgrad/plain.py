@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.problem import rows_by_expert
 from epgate.gates.routing import route
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.ledger import ordinary_rows
 from epgate.oracles.wgrad import weight_gradient
 
 
-def plain_run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
+def plain_run(trial: RankContext) -> list[tuple[Tensor, Tensor]]:
     """(got, FP64 reference) on the CPU, for one call on random balanced rows into a buffer of zeros."""
     geometry, device = trial.geometry, trial.device
-    counts = rows_by_expert(route(Draw("balanced"), geometry, 1, trial.seed).ids, geometry.experts)
+    counts = rows_by_expert(route(RoutingSample("balanced"), geometry, 1, trial.seed).ids, geometry.experts)
     rows = ordinary_rows(geometry, counts, trial.seed)
     out = torch.zeros(geometry.experts, geometry.hidden, geometry.intermediate, device=device)
     inputs = (tensor.to(device, copy=True) for tensor in (rows.grad, rows.act, rows.offsets))

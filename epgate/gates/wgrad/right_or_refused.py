@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.experts.sizes import oblong, small
 from epgate.gates.experts.views import VIEWS
-from epgate.gates.trial import SubjectError, Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.ledger import Ledger, Rows, whole_rows
 
@@ -17,14 +17,14 @@ GAP = 2.0**-40  # between the rows of a view; small, so that any addition shows
 TAILS = (1, 37)
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for name in ("grad_rows", "act_rows", "offsets", "out"):
         yield setting.case(f"views of {name}", None, oblong(setting, 24), viewed=name)
     yield setting.case("views of out, H = I", None, small(setting, 24), viewed="out")
     yield setting.case("other input", None, oblong(setting, 24))
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     subject, counts = trial.open(), counts_of(trial)
     rows = whole_rows(trial.geometry, counts, trial.seed)
     if name := trial.params.get("viewed"):

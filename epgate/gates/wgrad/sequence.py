@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.sizes import small
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.ledger import Ledger, whole_rows
 
@@ -16,12 +16,12 @@ CALLS = 270  # passes a counter of 8 bits
 EACH = 30  # calls into one buffer
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     calls = CALLS + setting.soak
     yield setting.case(f"{calls} calls", None, small(setting, 24), calls=calls)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     rng, counts, calls = np.random.default_rng([trial.seed, 22]), counts_of(trial), trial.params["calls"]
     # The first few have one shape, and differ from each other in one input alone.
     first = whole_rows(trial.geometry, counts, trial.seed, 4 * EACH)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from epgate.gates.case import Case, Setting
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
 from epgate.gates.experts.sizes import oblong
-from epgate.gates.trial import Trial
 from epgate.gates.wgrad.accumulation import counts_of
 from epgate.gates.wgrad.accumulator import Accumulator
 from epgate.gates.wgrad.ledger import Ledger, whole_rows
@@ -12,12 +12,12 @@ from epgate.gates.wgrad.ledger import Ledger, whole_rows
 WRONG = ("[E,I,H]", "a transposed view of [E,H,I]", "[H,E,I]", "[E,H,2I]")
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def cases(setting: CaseBuilder) -> Iterator[Case]:
     for shape in WRONG:
         yield setting.case(f"out as {shape}", None, oblong(setting, 24), shape=shape)
 
 
-def run(trial: Trial) -> None:
+def run(trial: RankContext) -> None:
     geometry, label = trial.geometry, trial.params["shape"]
     e, h, i = geometry.experts, geometry.hidden, geometry.intermediate
     stored = dict(zip(WRONG, ((e, i, h), (e, h, i), (h, e, i), (e, h, 2 * i)), strict=True))[label]

@@ -11,10 +11,10 @@ from epgate.harness.admission.policy_file import PolicyFile, read_policy
 from epgate.harness.admission.remedy import Remedies, preset_of
 from epgate.harness.admission.shelf import read_receipts
 from epgate.harness.admission.surroundings import Surroundings, gather_from, observe
-from epgate.harness.binding.freshness import Checkout
-from epgate.harness.binding.spec import SubjectSpec, find_subject
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import read_model
+from epgate.harness.provenance.freshness import Checkout
+from epgate.harness.provenance.spec import SubjectSpec, find_subject
 from epgate.harness.views.ruling import Ruling
 from epgate.receipts.decision import Decision
 from epgate.receipts.errors import NotAdmitted

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from epgate.gates.catalogue import ROUTINGS, modes
+from epgate.gates.core.catalogue import ROUTINGS, modes
 from epgate.harness.admission.policy_file import PolicyFile
 from epgate.harness.admission.remedy import repeatable
 from epgate.harness.admission.shelf import Shelf
-from epgate.harness.binding.freshness import Checkout
-from epgate.harness.binding.places import PACKAGE
+from epgate.harness.provenance.freshness import Checkout
+from epgate.harness.provenance.places import PACKAGE
 from epgate.receipts.decision import Decision, Finding, judge
 from epgate.receipts.requirement import Evidence, Mode, Requirement
 from epgate.receipts.schema import Subject

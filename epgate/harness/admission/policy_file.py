@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from epgate.gates.catalogue import FEATURES, GATES, ROUTINGS
-from epgate.harness.binding import spec as specs
-from epgate.harness.binding.places import PACKAGE, home, sha256_of
+from epgate.gates.core.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.inputs.models import read_model
-from epgate.harness.signing import read_key
+from epgate.harness.provenance import spec as specs
+from epgate.harness.provenance.places import PACKAGE, home, sha256_of
+from epgate.harness.run.signing import read_key
 from epgate.receipts import keys
 from epgate.receipts.errors import BadKey, BadPolicy
 from epgate.receipts.policy import Policy, Rule, parse_policy, unknown

@@ -6,13 +6,13 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from epgate.gates.catalogue import ROUTINGS, modes
+from epgate.gates.core.catalogue import ROUTINGS, modes
 from epgate.harness.admission.policy_file import PolicyFile
-from epgate.harness.binding.spec import SubjectSpec
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import PRESETS, read_model
-from epgate.harness.request import DEFAULT_TOKENS, command_line
-from epgate.harness.signing import KEY_VARIABLE, LOCAL_KEY
+from epgate.harness.provenance.spec import SubjectSpec
+from epgate.harness.run.request import DEFAULT_TOKENS, command_line
+from epgate.harness.run.signing import KEY_VARIABLE, LOCAL_KEY
 from epgate.receipts.decision import Finding, Gap
 from epgate.receipts.requirement import Requirement, shape_of
 from epgate.receipts.schema import Receipt

@@ -13,7 +13,7 @@ from epgate.harness.commands.inspect import AsJson
 from epgate.harness.errors import UsageError
 from epgate.harness.identify.view import show
 from epgate.harness.ranks import launched
-from epgate.harness.request import DEFAULT_TIMEOUT, Request
+from epgate.harness.run.request import DEFAULT_TIMEOUT, Request
 
 
 def identify(
@@ -26,9 +26,9 @@ def identify(
     as_json: AsJson = False,
 ) -> None:
     """Find which program each subject really sums with, and which pairs agree bit for bit. It writes no receipt."""
-    from epgate.harness.plan import Planner
     from epgate.harness.ranks.cluster import Cluster
-    from epgate.harness.signing import scrubbed_environment
+    from epgate.harness.run.plan import Planner
+    from epgate.harness.run.signing import scrubbed_environment
 
     if launched.world():
         raise UsageError("identify starts its own ranks on one machine. Run it without torchrun, and give --world.")

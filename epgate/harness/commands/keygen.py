@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from epgate.harness.errors import Exit, UsageError
-from epgate.harness.signing import create
+from epgate.harness.run.signing import create
 from epgate.harness.views.text import one_line
 from epgate.receipts import keys
 

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from rich.console import Console
 
-from epgate.gates.catalogue import GATES, ROUTINGS
+from epgate.gates.core.catalogue import GATES, ROUTINGS
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import PRESETS
 from epgate.harness.views.text import one_line, say
@@ -31,11 +31,11 @@ def listing() -> None:
 
 
 def _subjects() -> list[tuple[str, str, str]]:
-    from epgate.harness.binding.spec import parse
-    from epgate.harness.probe import Probe
+    from epgate.harness.provenance.spec import parse
     from epgate.harness.ranks.cluster import Cluster
-    from epgate.harness.request import DEFAULT_TIMEOUT, DEFAULT_TOKENS
-    from epgate.harness.signing import scrubbed_environment
+    from epgate.harness.run.probe import Probe
+    from epgate.harness.run.request import DEFAULT_TIMEOUT, DEFAULT_TOKENS
+    from epgate.harness.run.signing import scrubbed_environment
     from epgate.subjects.protocols import Geometry
 
     model = PRESETS["qwen3-30b"]  # a geometry that every library takes

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from epgate.harness.errors import UsageError
-from epgate.harness.project import project_defaults
-from epgate.harness.request import DEFAULT_OUT, DEFAULT_TIMEOUT, DEFAULT_TOKENS, Request
+from epgate.harness.inputs.project import project_defaults
+from epgate.harness.run.request import DEFAULT_OUT, DEFAULT_TIMEOUT, DEFAULT_TOKENS, Request
 
 
 def _option(name: str, metavar: str, text: str, default: object = False) -> Any:

@@ -14,7 +14,7 @@ from epgate.harness.commands import options as o
 from epgate.harness.views.text import count, one_line, say
 
 if TYPE_CHECKING:
-    from epgate.harness.plan import Job
+    from epgate.harness.run.plan import Job
 
 
 def plan(
@@ -37,9 +37,9 @@ def plan(
 ) -> None:
     """Show what `run` would do with the same options. No rank starts, and nothing is written."""
     given = {name: value for name, value in locals().items() if name not in ("junit", "options", "as_json")}
-    from epgate.harness.plan import Planner
     from epgate.harness.ranks.cluster import Cluster
-    from epgate.harness.signing import scrubbed_environment
+    from epgate.harness.run.plan import Planner
+    from epgate.harness.run.signing import scrubbed_environment
 
     request = o.make_request(**given, options=o.parse_options(options))
     planner = Planner(request)

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from epgate.gates.catalogue import GATES
+from epgate.gates.core.catalogue import GATES
 from epgate.harness.commands import options as o
 from epgate.harness.errors import Exit, UsageError
-from epgate.harness.request import DEFAULT_TIMEOUT, Request
+from epgate.harness.run.request import DEFAULT_TIMEOUT, Request
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
 
 
@@ -21,13 +21,13 @@ def replay(
     timeout: o.Timeout = None,
 ) -> None:
     """Run a saved case again. It loads the subject that the file names, and writes no receipt."""
-    from epgate.harness.binding.spec import parse
-    from epgate.harness.crew import Crew
-    from epgate.harness.outcome import Outcome
-    from epgate.harness.probe import Probe
+    from epgate.harness.provenance.spec import parse
     from epgate.harness.ranks.cluster import Cluster
-    from epgate.harness.saved_case import MODULE, read_case
-    from epgate.harness.signing import scrubbed_environment
+    from epgate.harness.run.crew import Crew
+    from epgate.harness.run.outcome import Outcome
+    from epgate.harness.run.probe import Probe
+    from epgate.harness.run.saved_case import MODULE, read_case
+    from epgate.harness.run.signing import scrubbed_environment
 
     header, tensors = read_case(file)
     request = Request(

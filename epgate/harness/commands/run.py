@@ -28,10 +28,10 @@ def run(
     given = {name: value for name, value in locals().items() if name not in ("junit", "options")}
     if launched.rank():
         from epgate.harness.ranks.cluster import follow
-        from epgate.harness.signing import scrubbed_environment
+        from epgate.harness.run.signing import scrubbed_environment
 
         raise typer.Exit(follow(scrubbed_environment()))
-    from epgate.harness.runner import run_request
+    from epgate.harness.run.runner import run_request
 
     request = o.make_request(**given, options=o.parse_options(options))
     raise typer.Exit(run_request(request, Console(highlight=False), junit).exit_code)

@@ -9,12 +9,12 @@ from rich.console import Console
 
 from epgate.harness.commands import options as o
 from epgate.harness.errors import Exit, UsageError
-from epgate.harness.request import DEFAULT_TIMEOUT, Request
-from epgate.harness.seeded import seeded_subjects
+from epgate.harness.run.request import DEFAULT_TIMEOUT, Request
+from epgate.harness.selftest.seeded import seeded_subjects
 from epgate.harness.views.text import COLOURS, count, quoted, say
 
 if TYPE_CHECKING:
-    from epgate.harness.selftest import Finding
+    from epgate.harness.selftest.runner import Finding
 
 _ROW = "{:<34}{:<11}{:<14}{:<10}{}"
 
@@ -38,7 +38,7 @@ def selftest(
         raise UsageError(f"No seeded subject's module or class has {' or '.join(map(repr, only or ()))} in its name.")
     deadline = DEFAULT_TIMEOUT if timeout is None else timeout
     request = Request(worlds=[world], device=device or "cpu", seed=seed or 0, timeout=deadline)
-    from epgate.harness.selftest import SelfTest, idle_gates
+    from epgate.harness.selftest.runner import SelfTest, idle_gates
 
     console, findings = Console(highlight=False), []
     if not markdown:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Draw
+from epgate.gates.core.case import Case, RoutingSample
 from epgate.gates.identify import experts, sums
 from epgate.gates.identify.tokens import Tokens, pack
-from epgate.harness.crew import Crew
 from epgate.harness.identify.answers import Answers
 from epgate.harness.identify.findings import Subject
-from epgate.harness.probe import Probed
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.request import Request
+from epgate.harness.run.crew import Crew
+from epgate.harness.run.probe import Probed
+from epgate.harness.run.request import Request
 from epgate.subjects.declaration import DISTRIBUTED, Declaration
 from epgate.subjects.protocols import Geometry
 
@@ -66,7 +66,7 @@ class Examinee:
             self.entry.status, self.entry.reason = "failed", problem
 
     def _ask(self, module: str, **params: Any) -> Answers:
-        case = Case("identify", self.geometry, Draw("balanced"), params)
+        case = Case("identify", self.geometry, RoutingSample("balanced"), params)
         outcome = self._crew.run(module, case, self._request.seed, self._request.timeout)
         if outcome.verdict != "passed":
             self.entry.status = "internal" if outcome.internal else outcome.verdict

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from epgate.gates.check import show
+from epgate.gates.core.check import show
 from epgate.gates.identify.tokens import Tokens
 from epgate.harness.identify import smallest
 from epgate.harness.identify.answers import disagreement, unlike_values

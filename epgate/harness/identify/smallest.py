@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from epgate.gates.check import show
+from epgate.gates.core.check import show
 from epgate.gates.identify.tokens import Tokens
 from epgate.harness.identify.findings import Number, Output, Slot, Witness
 

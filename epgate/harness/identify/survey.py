@@ -4,18 +4,18 @@ import itertools
 import math
 from dataclasses import replace
 
-from epgate.gates.catalogue import DEFAULT_WORLDS
+from epgate.gates.core.catalogue import DEFAULT_WORLDS
 from epgate.gates.identify.tokens import Tokens, probing_tokens
-from epgate.harness import memory
-from epgate.harness.binding.spec import SubjectSpec
 from epgate.harness.errors import UsageError
 from epgate.harness.identify.examinee import WITH_GEMMS, Examinee
 from epgate.harness.identify.findings import Findings, Pair, Subject
 from epgate.harness.identify.fit import fit
 from epgate.harness.identify.pairs import compare, settle
-from epgate.harness.plan import Planner
-from epgate.harness.probe import Probe, Probed
+from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks.cluster import Cluster
+from epgate.harness.run import memory
+from epgate.harness.run.plan import Planner
+from epgate.harness.run.probe import Probe, Probed
 from epgate.subjects.declaration import DISTRIBUTED, Declaration
 from epgate.subjects.protocols import Geometry
 

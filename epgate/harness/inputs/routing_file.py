@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epgate.gates.case import Draw
+from epgate.gates.core.case import RoutingSample
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, parse_json, read_bytes, reading
 from epgate.harness.inputs.routing_forms import Collector, Ints
@@ -28,7 +28,7 @@ class RoutingFile:
     layers: tuple[Ints, ...]  # each a trace's ids [tokens, K], or a table's load [E]
     remark: str = ""
 
-    def draws(self, tokens: int, most: int) -> tuple[tuple[Draw, ...], str]:
+    def draws(self, tokens: int, most: int) -> tuple[tuple[RoutingSample, ...], str]:
         """At most `most` draws of at most `tokens` tokens, and a sentence on how much of the file they are."""
         if tokens < 1 or most < 1:
             raise ValueError(f"tokens and most must be positive, not {tokens} and {most}")
@@ -38,7 +38,7 @@ class RoutingFile:
             sentence = f"sampled from {len(loads)} of the load table's {len(self.layers)} routed layers"
             if len(loads) < len(self.layers):
                 sentence += ", including the most skewed"
-            return tuple(Draw(self.name, number, load=load) for number, load in enumerate(loads)), sentence
+            return tuple(RoutingSample(self.name, number, load=load) for number, load in enumerate(loads)), sentence
         skews = [[_busiest(ids[at : at + tokens]) for at in range(0, len(ids), tokens)] for ids in self.layers]
         chosen = _choose(skews, most)
         slices = [self.layers[layer][part * tokens : (part + 1) * tokens] for layer, part in chosen]
@@ -47,7 +47,7 @@ class RoutingFile:
             f"replayed {taken:,} of the trace's {total:,} tokens, from {len({layer for layer, _ in chosen})} of its "
             f"{len(self.layers)} layers{self.remark}" + (", including the most skewed slice" if taken < total else "")
         )
-        return tuple(Draw(self.name, number, ids=ids.tolist()) for number, ids in enumerate(slices)), sentence
+        return tuple(RoutingSample(self.name, number, ids=ids.tolist()) for number, ids in enumerate(slices)), sentence
 
 
 def _busiest(ids: Ints) -> float:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from epgate.gates.catalogue import FEATURES
+from epgate.gates.core.catalogue import FEATURES
 from epgate.harness.errors import UsageError
 from epgate.subjects import protocols
 from epgate.subjects.declaration import DISTRIBUTED, METHODS, Declaration, Kind, Limits

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 import torch.fx.experimental.symbolic_shapes  # the first backward imports this, which takes a second in each rank
 
-from epgate.gates.case import Case
-from epgate.gates.trial import Abandoned, NotMeasured, SubjectError, Trial
-from epgate.harness.binding.spec import SubjectSpec, load
-from epgate.harness.binding.tracer import Tracer
+from epgate.gates.core.case import Case
+from epgate.gates.core.context import Abandoned, NotMeasured, RankContext, SubjectError
 from epgate.harness.errors import UsageError
+from epgate.harness.provenance.spec import SubjectSpec, load
+from epgate.harness.provenance.tracer import Tracer
 from epgate.harness.ranks import devices
 from epgate.harness.ranks.channel import Channel, Closed, Message
 from epgate.harness.ranks.conformance import declaration_of
@@ -41,7 +41,7 @@ class Worker:
         self.channel, self.rank = channel, rank
         self.tracer = Tracer()
         self.world, self.group, self.device = 1, None, torch.device("cpu")
-        self.trial: Trial | None = None
+        self.trial: RankContext | None = None
 
     def prepare(self, order: Message) -> Message:
         """Take a device. This comes before the import, because libraries read their settings then."""
@@ -85,7 +85,7 @@ class Worker:
 
     def case(self, order: Message) -> Message:
         gate = importlib.import_module(order["module"])
-        trial = self.trial = Trial(
+        trial = self.trial = RankContext(
             Case.from_json(order["case"]),
             order["seed"],
             self.rank,
@@ -151,7 +151,7 @@ def _raised(error: SubjectError) -> Message:
     return {"left": "raised", "stage": error.stage, "error": str(error)[:2000], "stack": trace_of(error.cause)}
 
 
-def _gate_fault(trial: Trial) -> Message:
+def _gate_fault(trial: RankContext) -> Message:
     trace = traceback.format_exc()
     try:
         trial.settle("combine")

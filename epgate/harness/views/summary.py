@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from epgate.gates.catalogue import GATES, modes
+from epgate.gates.core.catalogue import GATES, modes
 from epgate.harness.admission.shelf import Shelf
 from epgate.harness.views.text import WORDS, count
 from epgate.receipts.coverage import Cell, Where, describe_subject, merge, versions

@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from epgate.gates import tolerance
-from epgate.gates.catalogue import GATES
-from epgate.harness.crew import Crew
-from epgate.harness.plan import Job, Planner, case_seed
+from epgate.gates.core.catalogue import GATES
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.request import Request
-from epgate.harness.seeded import Seeded
-from epgate.harness.signing import scrubbed_environment
+from epgate.harness.run.crew import Crew
+from epgate.harness.run.plan import Job, Planner, case_seed
+from epgate.harness.run.request import Request
+from epgate.harness.run.signing import scrubbed_environment
+from epgate.harness.selftest.seeded import Seeded
 
 LANES = 2  # subjects at a time: one often waits, or uses a single core
 SHARE = 19  # after the first seed, each takes every so-many-th case

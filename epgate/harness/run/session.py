@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epgate.harness.errors import Exit, UsageError
-from epgate.harness.measurement import Facts, Measurement
-from epgate.harness.plan import Job, Planner, Step
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.request import Request
-from epgate.harness.signing import open_signer
+from epgate.harness.run.measurement import Facts, Measurement
+from epgate.harness.run.plan import Job, Planner, Step
+from epgate.harness.run.request import Request
+from epgate.harness.run.signing import open_signer
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from epgate.gates.case import Scene, Setting
+from epgate.gates.core.case import CaseBuilder, InputSpec
 from epgate.gates.saved import Tensors, write_out
-from epgate.harness.crew import Crew
-from epgate.harness.measurement import Failure, Measurement
-from epgate.harness.outcome import Outcome
-from epgate.harness.plan import case_seed
-from epgate.harness.saved_case import MAX_BYTES, MODULE, Header, write_case
+from epgate.harness.run.crew import Crew
+from epgate.harness.run.measurement import Failure, Measurement
+from epgate.harness.run.outcome import Outcome
+from epgate.harness.run.plan import case_seed
+from epgate.harness.run.saved_case import MAX_BYTES, MODULE, Header, write_case
 from epgate.subjects.declaration import Declaration
 
 
@@ -39,7 +39,7 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     tensors: Tensors = {}
     geometry = failure.case.geometry
     if plain and declared.kind in ("transport", "combine"):
-        scene = Scene(failure.case, job.world, header.seed, declared)
+        scene = InputSpec(failure.case, job.world, header.seed, declared)
         batch = importlib.import_module(failure.step.module).batch(scene)
         if batch.routes.ids.size * geometry.hidden * 4 <= MAX_BYTES:
             params = {**failure.case.params, "exact": batch.exact, "literal": batch.literal}
@@ -70,7 +70,7 @@ def _smaller_run(measured: Measurement, failure: Failure, declared: Declaration,
         tried = [failure.case] if world == job.world else []
         for tokens in (*counts, request.tokens):
             geometry = replace(job.geometry, max_tokens=tokens)
-            setting = Setting(geometry, world, request.device, declared, step.mode.routing)
+            setting = CaseBuilder(geometry, world, request.device, declared, step.mode.routing)
             listed = importlib.import_module(step.module).cases(setting)
             case = next((case for case in listed if case.label == failure.case.label), None)
             ranks = world if job.on_ranks else None

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from epgate.harness.binding.spec import SubjectSpec
 from epgate.harness.errors import UsageError
-from epgate.harness.outcome import breakdown
+from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks.channel import Message
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.ranks.pool import Pool
+from epgate.harness.run.outcome import breakdown
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
 

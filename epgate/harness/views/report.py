@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from epgate.harness.measurement import Measurement
-from epgate.harness.plan import Job
+from epgate.harness.run.measurement import Measurement
+from epgate.harness.run.plan import Job
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
 from epgate.receipts.schema import Receipt, Result, worst
 

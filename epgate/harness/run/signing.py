@@ -11,8 +11,8 @@ from urllib.parse import urlparse
 
 from securesystemslib.signer import SIGNER_FOR_URI_SCHEME, Key, Signer
 
-from epgate.harness.binding.privacy import scrub
 from epgate.harness.errors import UsageError
+from epgate.harness.provenance.privacy import scrub
 from epgate.receipts import envelope, keys
 from epgate.receipts.errors import BadKey
 from epgate.receipts.options import conceal

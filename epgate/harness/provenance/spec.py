@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from epgate.harness.binding.places import PACKAGE, caller, find_module
 from epgate.harness.errors import UsageError
+from epgate.harness.provenance.places import PACKAGE, caller, find_module
 from epgate.subjects.registry import BUILT_IN
 
 

@@ -16,7 +16,7 @@ _INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
-class Finding:
+class Mismatch:
     stage: str
     message: str
     step: int = 0  # the round of a sequence
@@ -43,7 +43,7 @@ def axes(*names: str) -> Where:
 class Checker:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.findings: list[Finding] = []
+        self.findings: list[Mismatch] = []
         self.elements = 0
         self.comparisons: set[str] = set()
         self.step = 0
@@ -58,7 +58,7 @@ class Checker:
         self._outputs.update(raw(tensor).contiguous().numpy().tobytes())
 
     def fail(self, stage: str, message: str) -> None:
-        self.findings.append(Finding(stage, message, self.step))
+        self.findings.append(Mismatch(stage, message, self.step))
 
     def that(self, stage: str, holds: bool, otherwise: str, comparison: str = "property") -> bool:
         self.count(comparison, 1)

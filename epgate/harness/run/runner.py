@@ -11,14 +11,14 @@ from types import FrameType
 from rich.console import Console
 
 from epgate.harness.errors import Exit, HostLost, UsageError
-from epgate.harness.junit import write_junit
-from epgate.harness.measurement import Measurement
-from epgate.harness.plan import Job
 from epgate.harness.ranks.process import STOPS
-from epgate.harness.report import progress_of, show_done, show_matrix, show_problems
-from epgate.harness.request import Request, command_line
-from epgate.harness.session import Report, Session
-from epgate.harness.side_lane import SideLane, is_light
+from epgate.harness.run.measurement import Measurement
+from epgate.harness.run.plan import Job
+from epgate.harness.run.request import Request, command_line
+from epgate.harness.run.session import Report, Session
+from epgate.harness.run.side_lane import SideLane, is_light
+from epgate.harness.views.junit import write_junit
+from epgate.harness.views.report import progress_of, show_done, show_matrix, show_problems
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
 
 
@@ -114,7 +114,7 @@ def _run(session: Session, console: Console, winding_down: threading.Event) -> R
 
 
 def _save(measured: Measurement) -> str:
-    from epgate.harness.shrink import save_failure
+    from epgate.harness.run.shrink import save_failure
 
     path, header, tokens = save_failure(measured)
     size = f"at most {count(header.case.geometry.max_tokens, 'token')}" if tokens is None else count(tokens, "token")

@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from epgate.harness.plan import Job
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.session import Session
+from epgate.harness.run.plan import Job
+from epgate.harness.run.session import Session
 from epgate.subjects.declaration import DISTRIBUTED
 
 

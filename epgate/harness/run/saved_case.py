@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from epgate.gates.case import Case
+from epgate.gates.core.case import Case
 from epgate.gates.saved import Tensors, layout
 from epgate.harness.errors import UsageError
-from epgate.harness.signing import create
+from epgate.harness.run.signing import create
 
 MAX_BYTES = 256 << 20
 MODULE = "epgate.gates.saved"

@@ -6,15 +6,15 @@ from dataclasses import asdict, astuple, dataclass, replace
 from datetime import UTC, datetime
 
 import epgate
-from epgate.gates.case import Case
+from epgate.gates.core.case import Case
 from epgate.harness.admission.surroundings import topology_of
-from epgate.harness.binding.code import CodeChanged, bind, git_state, suite_digest
-from epgate.harness.binding.libraries import digest_of
-from epgate.harness.crew import Crew
-from epgate.harness.outcome import Outcome
-from epgate.harness.plan import Job, Step, case_seed
+from epgate.harness.provenance.code import CodeChanged, bind, git_state, suite_digest
+from epgate.harness.provenance.libraries import digest_of
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.request import Request
+from epgate.harness.run.crew import Crew
+from epgate.harness.run.outcome import Outcome
+from epgate.harness.run.plan import Job, Step, case_seed
+from epgate.harness.run.request import Request
 from epgate.receipts import schema
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
 

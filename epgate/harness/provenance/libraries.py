@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from epgate.harness.binding.places import find_module, sha256_of, site_of
+from epgate.harness.provenance.places import find_module, sha256_of, site_of
 from epgate.receipts.schema import Library
 
 UNVERSIONED = "unversioned"

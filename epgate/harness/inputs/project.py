@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
 
-from epgate.harness.binding.places import find_module
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
+from epgate.harness.provenance.places import find_module
 from epgate.receipts.policy import Whole, unknown
 
 T = TypeVar("T")

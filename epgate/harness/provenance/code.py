@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from epgate.harness.binding import libraries
-from epgate.harness.binding.places import PACKAGE, find_module, module_files, sha256_if_there, sha256_of
-from epgate.harness.binding.spec import SubjectSpec
+from epgate.harness.provenance import libraries
+from epgate.harness.provenance.places import PACKAGE, find_module, module_files, sha256_if_there, sha256_of
+from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import Code, Git, Place, SourceFile
 
 # Where compilers keep what they generate. The sources are bound, not these.

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from epgate.harness.binding.privacy import scrub
 from epgate.harness.errors import UsageError
+from epgate.harness.provenance.privacy import scrub
 from epgate.harness.views.text import inert
 from epgate.receipts.coverage import describe_setting, describe_subject
 from epgate.receipts.schema import Receipt

@@ -47,7 +47,7 @@ class Scene:
 
 
 @dataclass(frozen=True)
-class Setting:
+class CaseBuilder:
     geometry: Geometry
     world: int
     device: str

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epgate.gates.case import Case, Setting
-from epgate.gates.catalogue import GATES, ROUTINGS, Mode, modes
-from epgate.harness import memory
-from epgate.harness.binding.spec import parse
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import Model, read_model
-from epgate.harness.probe import Probe, Probed
+from epgate.harness.provenance.spec import parse
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.request import Request
+from epgate.harness.run import memory
+from epgate.harness.run.probe import Probe, Probed
+from epgate.harness.run.request import Request
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.registry import DEFAULT
@@ -191,7 +191,7 @@ class Planner:
         if skip:
             return Step(mode, (), given, sha256, skip=skip)
         draws, note = file.draws(world * geometry.max_tokens, FILE_DRAWS) if file else ((), "")
-        setting = Setting(geometry, world, request.device, declared, mode.routing, draws, request.soak)
+        setting = CaseBuilder(geometry, world, request.device, declared, mode.routing, draws, request.soak)
         listed = list(importlib.import_module(f"epgate.gates.{mode.gate.module}").cases(setting))
         ranks = world if mode.on_ranks else None
         cases = tuple(case for case in listed if not declared.limits.excludes(case.geometry, ranks, request.device))

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from epgate.gates.case import Case, Scene
-from epgate.gates.check import Checker, raw
+from epgate.gates.core.case import Case, InputSpec
+from epgate.gates.core.check import Checker, raw
 from epgate.subjects.declaration import DISTRIBUTED, Declaration
 from epgate.subjects.protocols import REFUSALS, Geometry
 
@@ -38,7 +38,7 @@ class NotMeasured(Exception):
 
 
 @dataclass
-class Trial:
+class RankContext:
     case: Case
     seed: int  # the same on every rank; inputs come from it and from position, never from communication
     rank: int
@@ -65,8 +65,8 @@ class Trial:
         return self.case.geometry
 
     @property
-    def scene(self) -> Scene:
-        return Scene(self.case, self.world, self.seed, self.declared)
+    def scene(self) -> InputSpec:
+        return InputSpec(self.case, self.world, self.seed, self.declared)
 
     @property
     def params(self) -> dict[str, Any]:

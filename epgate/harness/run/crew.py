@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from epgate.gates.case import Case
-from epgate.harness.outcome import Outcome, breakdown, judge
-from epgate.harness.probe import LOAD_SECONDS, Probed
+from epgate.gates.core.case import Case
 from epgate.harness.ranks.channel import Message
 from epgate.harness.ranks.cluster import START_SECONDS, Cluster
 from epgate.harness.ranks.pool import Answer, Pool
+from epgate.harness.run.outcome import Outcome, breakdown, judge
+from epgate.harness.run.probe import LOAD_SECONDS, Probed
 
 
 class Crew:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from epgate.harness.binding.places import PACKAGE, STDLIB
+from epgate.harness.provenance.places import PACKAGE, STDLIB
 
 _SECRET_NAME = re.compile(r"(^|_)(\w*KEY|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|PAT|PIN)(_|$)", re.I)
 _SECRET = re.compile(
