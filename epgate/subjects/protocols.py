@@ -93,3 +93,11 @@ class Wgrad(Protocol):
 
     def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
         """[N,H], [N,I], int32 [E] end offsets; adds into FP32 `out` [E,H,I]."""
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
