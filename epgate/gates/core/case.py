@@ -8,7 +8,7 @@ from epgate.subjects.protocols import Geometry
 
 
 @dataclass(frozen=True)
-class Draw:
+class RoutingSample:
     """One instance of a routing. A built-in one needs only its name and number; a file's carries its data."""
 
     routing: str
@@ -23,18 +23,18 @@ class Case:
 
     label: str
     geometry: Geometry
-    draw: Draw
+    draw: RoutingSample
     params: dict[str, Any] = field(default_factory=dict)
     # Its `trial.facts` must also be the same at every other world of the run.
     across_worlds: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Case":
-        return cls(**{**data, "geometry": Geometry(**data["geometry"]), "draw": Draw(**data["draw"])})
+        return cls(**{**data, "geometry": Geometry(**data["geometry"]), "draw": RoutingSample(**data["draw"])})
 
 
 @dataclass(frozen=True)
-class Scene:
+class InputSpec:
     """All that a case's inputs depend on. The supervisor can rebuild them from it, to shrink and save them."""
 
     case: Case
@@ -42,7 +42,7 @@ class Scene:
     seed: int
     declared: Declaration
 
-    def reseeded(self, step: int, case: Case | None = None) -> "Scene":
+    def reseeded(self, step: int, case: Case | None = None) -> "InputSpec":
         return replace(self, seed=(self.seed * 1000003 + step + 1) % 2**31, case=case or self.case)
 
 
@@ -53,12 +53,12 @@ class CaseBuilder:
     device: str
     declared: Declaration
     routing: str
-    file_draws: tuple[Draw, ...] = ()
+    file_draws: tuple[RoutingSample, ...] = ()
     soak: int = 0  # further rounds asked of the gates that run sequences
 
-    def draws(self, count: int) -> tuple[Draw, ...]:
+    def draws(self, count: int) -> tuple[RoutingSample, ...]:
         """`count` draws of a built-in routing, or all that were taken from a file."""
-        return self.file_draws or tuple(Draw(self.routing, number) for number in range(count))
+        return self.file_draws or tuple(RoutingSample(self.routing, number) for number in range(count))
 
     def width(self, wanted: int) -> int:
         """The nearest hidden size at or above `wanted` that the subject's declared limits allow, if any."""
@@ -75,6 +75,8 @@ class CaseBuilder:
         """The nearest expert count at or above `wanted` that the world divides."""
         return -(-wanted // self.world) * self.world
 
-    def case(self, label: str, draw: Draw | None = None, sizes: dict[str, int] | None = None, **params: Any) -> Case:
+    def case(
+        self, label: str, draw: RoutingSample | None = None, sizes: dict[str, int] | None = None, **params: Any
+    ) -> Case:
         """A case, with `sizes` changed in the geometry. The planner drops those past a declared limit."""
         return Case(label, replace(self.geometry, **(sizes or {})), draw or self.draws(1)[0], params)
