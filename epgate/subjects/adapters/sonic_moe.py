@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.kernels.arguments import require, resolved
+from epgate.subjects.kernels.launch import aligned
 from epgate.subjects.protocols import Geometry
 
 _PATCH = (
@@ -78,13 +79,13 @@ class SonicMoe:
         if not self.concat_layout:
             w_gate_up = w_gate_up.unflatten(1, (2, intermediate)).transpose(1, 2).flatten(1, 2)
         out: Tensor = self.package.moe_general_routing_inputs(
-            _dense(x),
+            aligned(x),
             weights[token, slot],
             token.int(),
             expert_ids[token, slot].int(),
-            _dense(w_gate_up).permute(1, 2, 0),
+            aligned(w_gate_up).permute(1, 2, 0),
             None,
-            _dense(w_down).permute(1, 2, 0),
+            aligned(w_down).permute(1, 2, 0),
             None,
             experts,
             torch.cuda.current_stream(self.device).cuda_stream,
@@ -92,13 +93,8 @@ class SonicMoe:
             concat_layout=self.concat_layout,
         )[0]
         if out.requires_grad:
-            out.register_hook(_dense)
+            out.register_hook(aligned)
         return out
 
     def receipt_notes(self) -> list[str]:
         return sorted(self.notes)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    fits = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)

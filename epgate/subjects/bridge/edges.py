@@ -1,6 +1,6 @@
 """The bridge's autograd nodes. Each saves its own microbatch's tensors, and nothing is shared between calls."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +9,8 @@ from torch.autograd.function import once_differentiable
 from epgate.subjects.bridge.activation import swiglu_backward
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows
 from epgate.subjects.bridge.metadata import Metadata
+from epgate.subjects.bridge.weight_gradients import WeightGradients
 from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
-
-if TYPE_CHECKING:
-    from epgate.subjects.bridge.layer import Bridge
 
 
 def groups_of(meta: Metadata) -> Groups:
@@ -23,10 +21,10 @@ class Up(torch.autograd.Function):
     """x -> z. The gated GEMM was launched before this node was made, to keep autograd out of the GPU's idle time."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bridge: "Bridge", meta: Metadata) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gradients: WeightGradients, meta: Metadata) -> Tensor:
         ctx.save_for_backward(x, weight, meta.offsets[:-1], meta.ends, meta.gather, meta.slot_to_row)
         # A saved tensor may come back as a copy, without its `main_grad`.
-        ctx.bridge, ctx.owner = bridge, weight
+        ctx.gradients, ctx.owner = gradients, weight
         return meta.pre.detach()
 
     @staticmethod
@@ -35,10 +33,10 @@ class Up(torch.autograd.Function):
         x, weight, starts, ends, gather, slot_to_row = ctx.saved_tensors
         groups, d_x, d_weight = Groups(starts, ends, len(gather)), None, None
         if ctx.needs_input_grad[0]:
-            d_rows = multiply_rows(ctx.bridge.backend, Rows(d_pre), groups, weight.mT)
+            d_rows = multiply_rows(ctx.gradients.backend, Rows(d_pre), groups, weight.mT)
             d_x = sum_slots(d_rows, slot_to_row)
         if ctx.needs_input_grad[1]:
-            d_weight = ctx.bridge._weight_gradient("w_gate_up", ctx.owner, Rows(d_pre), Rows(x, gather), groups)
+            d_weight = ctx.gradients.compute("w_gate_up", ctx.owner, Rows(d_pre), Rows(x, gather), groups)
         return d_x, d_weight, None, None
 
 
@@ -67,28 +65,28 @@ class Down(torch.autograd.Function):
         _z: Tensor,
         scores: Tensor,
         weight: Tensor,
-        bridge: "Bridge",
+        gradients: WeightGradients,
         meta: Metadata,
         both: tuple[Tensor, Tensor],
     ) -> Tensor:
         ctx.save_for_backward(weight, *meta)
-        ctx.bridge, ctx.owners, ctx.direct = bridge, both, scores.dim() == 2
-        rows = multiply_rows(bridge.backend, Rows(meta.post), groups_of(meta), weight)
+        ctx.gradients, ctx.owners, ctx.direct = gradients, both, scores.dim() == 2
+        rows = multiply_rows(gradients.backend, Rows(meta.post), groups_of(meta), weight)
         by_slot = scores if ctx.direct else _by_slot(scores, meta.source, meta.slot_to_row.shape)
         return canonical_combine_v1(rows, meta.slot_to_row, by_slot, admitted=True)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None, None, None]:
-        ctx.bridge._check_main_grads(*ctx.owners)
+        ctx.gradients.check(*ctx.owners)
         weight, *saved = ctx.saved_tensors
-        meta, backend = Metadata(*saved), ctx.bridge.backend
+        meta, backend = Metadata(*saved), ctx.gradients.backend
         groups, upstream = groups_of(meta), Rows(d_out.resolve_neg().contiguous(), meta.gather)
         d_post = multiply_rows(backend, upstream, groups, weight.mT)
         d_pre, weighted_post, d_scores = swiglu_backward(backend, d_post, meta, ctx.direct)
         d_weight = None
         if ctx.needs_input_grad[2]:
-            d_weight = ctx.bridge._weight_gradient("w_down", ctx.owners[1], upstream, Rows(weighted_post), groups)
+            d_weight = ctx.gradients.compute("w_down", ctx.owners[1], upstream, Rows(weighted_post), groups)
         return d_pre, d_scores, d_weight, None, None, None
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epgate.subjects.bridge.backend import Backend
 from epgate.subjects.bridge.edges import Carrier, Down, Up, groups_of
-from epgate.subjects.bridge.gemm import Groups, Mode, Rows, check_output, multiply_rows, multiply_weight
+from epgate.subjects.bridge.gemm import Groups, Mode, Rows, multiply_rows, multiply_weight
 from epgate.subjects.bridge.metadata import (
     Metadata,
     Sizes,
@@ -19,6 +19,7 @@ from epgate.subjects.bridge.metadata import (
     sizes_of,
 )
 from epgate.subjects.bridge.scales import scale_bytes
+from epgate.subjects.bridge.weight_gradients import WeightGradients
 from epgate.subjects.kernels.arguments import require, resolved
 
 
@@ -36,6 +37,8 @@ class Bridge:
     carrier: route score gradients through a node of their own, not straight to the source tensor.
     native: False runs everything in PyTorch.
     """
+
+    _gradients_class = WeightGradients
 
     def __init__(
         self,
@@ -94,10 +97,11 @@ class Bridge:
         meta = self.gated(x, ids, scores, w_gate_up, counts)
         # What the gated GEMM does not need is checked while it runs.
         require("w_down", w_down, torch.bfloat16, (len(w_gate_up), x.shape[1], meta.post.shape[1]), self.device)
-        self._check_main_grads(w_gate_up, w_down)
-        z = Up.apply(x, w_gate_up, self, meta)  # type: ignore[no-untyped-call]
+        gradients = self._gradients_class(self.backend, self.wgrad)
+        gradients.check(w_gate_up, w_down)
+        z = Up.apply(x, w_gate_up, gradients, meta)  # type: ignore[no-untyped-call]
         edge = self._router_edge(scores, meta)
-        out = Down.apply(z, edge, w_down, self, meta, (w_gate_up, w_down))  # type: ignore[no-untyped-call]
+        out = Down.apply(z, edge, w_down, gradients, meta, (w_gate_up, w_down))  # type: ignore[no-untyped-call]
         return Stages(out, z, meta)
 
     def gated(
@@ -202,21 +206,3 @@ class Bridge:
         self.backend.ran("router scores", "direct edge" if direct else "carrier")
         edge: Tensor = scores if direct else Carrier.apply(scores, meta)  # type: ignore[no-untyped-call]
         return edge
-
-    def _check_main_grads(self, w_gate_up: Tensor, w_down: Tensor) -> None:
-        """Both together, so that a bad one is refused before the other is written."""
-        self._main_grad("w_gate_up", w_gate_up)
-        self._main_grad("w_down", w_down)
-
-    def _main_grad(self, name: str, weight: Tensor) -> Tensor | None:
-        main_grad: Tensor | None = getattr(weight, "main_grad", None)
-        if main_grad is not None:
-            check_output(f"{name}.main_grad", main_grad, torch.float32, weight.shape, self.device)
-        return main_grad
-
-    def _weight_gradient(self, name: str, weight: Tensor, left: Rows, right: Rows, groups: Groups) -> Tensor | None:
-        """Add to the `main_grad` that the weight has now, or else return the gradient."""
-        main_grad = self._main_grad(name, weight)
-        out = weight.new_empty(weight.shape) if main_grad is None else main_grad
-        multiply_weight(self.backend, left, right, groups, out, self.wgrad)
-        return out if main_grad is None else None

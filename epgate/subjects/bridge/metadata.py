@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.bridge.scales import CHANNELS, TILE_BYTES, TILE_ROWS, tile_scales
+from epgate.subjects.kernels.launch import blocks
 
 
 class Metadata(NamedTuple):
@@ -111,7 +112,7 @@ def derive_in_torch(ids: Tensor, scores: Tensor, scales: Tensor | None, sizes: S
         by_route = torch.nn.functional.pad(by_route, (0, padded - routes))
     source32 = source.int()
     firsts = torch.arange(0, (rows + 1) * top_k, top_k, dtype=torch.int32, device=device)
-    no_scales = (-(-padded // TILE_ROWS), 0, TILE_BYTES)
+    no_scales = (blocks(padded, TILE_ROWS), 0, TILE_BYTES)
     return Metadata(
         source.new_full((rows * top_k,), -1).scatter_(0, slots, place.long()).view(rows, top_k),
         offsets,
@@ -135,7 +136,7 @@ def carve(arena: Tensor, ids: Tensor, scales: Tensor | None, sizes: Sizes) -> Me
         (torch.int64, ids.shape),
         *((torch.int32, (length,)) for length in indices),
         (torch.float32, (padded,)),
-        (torch.uint8, (-(-padded // TILE_ROWS), 0 if scales is None else scales.shape[1] // 4, TILE_BYTES)),
+        (torch.uint8, (blocks(padded, TILE_ROWS), 0 if scales is None else scales.shape[1] // 4, TILE_BYTES)),
         *_outputs(sizes),
     ]
     tensors, start = [], 0

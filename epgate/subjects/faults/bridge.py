@@ -10,6 +10,7 @@ from epgate.subjects.bridge.edges import groups_of
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows, multiply_weight
 from epgate.subjects.bridge.layer import Stages
 from epgate.subjects.bridge.subject import BridgeExperts
+from epgate.subjects.bridge.weight_gradients import WeightGradients
 from epgate.subjects.faults import fault, sound
 from epgate.subjects.protocols import Geometry
 
@@ -22,14 +23,18 @@ class PaddedBridgeInTorch(BridgeExperts):
         super().__init__(geometry, device, block=4, wgrad="add", carrier=True, native=False)
 
 
-class _Transposing(Bridge):
-    def _weight_gradient(self, name: str, weight: Tensor, left: Rows, right: Rows, groups: Groups) -> Tensor | None:
-        main_grad = self._main_grad(name, weight)
+class _TransposedGradients(WeightGradients):
+    def compute(self, name: str, weight: Tensor, left: Rows, right: Rows, groups: Groups) -> Tensor | None:
+        main_grad = self.main_grad(name, weight)
         if name != "w_down" or main_grad is None:
-            return super()._weight_gradient(name, weight, left, right, groups)
+            return super().compute(name, weight, left, right, groups)
         experts, hidden, intermediate = main_grad.shape
-        multiply_weight(self.backend, right, left, groups, main_grad.view(experts, intermediate, hidden), self.wgrad)
+        multiply_weight(self.backend, right, left, groups, main_grad.view(experts, intermediate, hidden), self.mode)
         return None
+
+
+class _Transposing(Bridge):
+    _gradients_class = _TransposedGradients
 
 
 @fault("training")
