@@ -55,6 +55,12 @@ def describe_setting(receipt: Receipt) -> str:
     return ", ".join(part for part in parts if part)
 
 
+def describe_size(receipt: Receipt) -> str:
+    size = receipt.setting.geometry
+    tokens = f"{size.max_tokens} token{'s' * (size.max_tokens > 1)}"
+    return f"{tokens} a rank, H={size.hidden} E={size.experts} K={size.top_k} I={size.intermediate}"
+
+
 def merge(receipts: Iterable[Receipt]) -> dict[Where, Cell]:
     cells: dict[Where, Cell] = {}
     for receipt in sorted(receipts, key=lambda receipt: receipt.created):

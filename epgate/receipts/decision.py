@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from epgate.receipts.difference import world_dependent
-from epgate.receipts.requirement import Evidence, Mode, Requirement, routing_of
+from epgate.receipts.format1 import ran_fewer_experts
+from epgate.receipts.requirement import Evidence, ListedMode, Requirement, routing_of, shape_of
 from epgate.receipts.schema import Receipt, Result, Subject, Verdict, worst
 
-Catalogue = Callable[[Subject], Sequence[Mode]]
+Catalogue = Callable[[Subject], Sequence[ListedMode]]
 Key = tuple[int, str, str]  # world, gate, routing
 
 CLOCK_SKEW = timedelta(minutes=10)
@@ -19,7 +20,9 @@ _LOCAL_LIMITS = ("backward", "inactive_slots")
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedResult:
+    """A result that denies, and the file that holds it."""
+
     source: str
     receipt: Receipt
     result: Result
@@ -30,21 +33,22 @@ class Gap:
     """A required mode with no pass. Until a receipt says what kind the subject is, gate and routing are None."""
 
     world: int | None
-    mode: Mode | None
+    mode: ListedMode | None
     why: str
 
 
 @dataclass(frozen=True)
-class Finding:
+class Assessment:
     """What the evidence says of one requirement."""
 
     requirement: Requirement
-    passed: tuple[tuple[int, Mode], ...] = ()
+    passed: tuple[tuple[int, ListedMode], ...] = ()
     gaps: tuple[Gap, ...] = ()
     objections: tuple[str, ...] = ()  # what no further measurement can mend
-    failures: tuple[Failure, ...] = ()
+    failures: tuple[FailedResult, ...] = ()
     notes: tuple[str, ...] = ()
     basis: tuple[Evidence, ...] = ()  # the receipts of the one setting that was judged
+    share_measured: bool = False  # the whole model is required, and a receipt has a share of it
 
     @property
     def verdict(self) -> Verdict:
@@ -55,13 +59,13 @@ class Finding:
 
 @dataclass(frozen=True)
 class Decision:
-    findings: tuple[Finding, ...]
+    assessments: tuple[Assessment, ...]
     rejected: tuple[tuple[str, str], ...] = ()  # file, why
 
     @property
     def verdict(self) -> Verdict:
         """A rejected file denies even beside enough good ones: it may be a failure that someone damaged."""
-        return "failed" if self.rejected else worst(finding.verdict for finding in self.findings)
+        return "failed" if self.rejected else worst(assessment.verdict for assessment in self.assessments)
 
     @property
     def admitted(self) -> bool:
@@ -74,7 +78,7 @@ def judge(
     catalogue: Catalogue,
     now: datetime,
     repeatable: Callable[[Receipt], bool] = lambda receipt: True,
-) -> Finding:
+) -> Assessment:
     """Admit if one setting has a pass for every required mode, and no matching setting has a failure.
 
     `repeatable` only chooses whose gaps to report: those of a setting that the user can measure again.
@@ -106,16 +110,18 @@ def judge(
     notes = list(best.notes)
     if elsewhere:
         notes.append(f"this code also has {elsewhere} failed result(s) in modes that this requirement leaves out")
+    wholes = (item.receipt.setting.whole_geometry for item in evidence)
     return replace(
         best,
         passed=tuple(item for item in best.passed if _key(*item) not in failed),
         gaps=tuple(gap for gap in best.gaps if not (gap.world and gap.mode and _key(gap.world, gap.mode) in failed)),
         failures=tuple(failures),
         notes=tuple(notes),
+        share_measured=any(shape_of(whole) == requirement.shape for whole in wholes if whole),
     )
 
 
-def _key(world: int, mode: Mode) -> Key:
+def _key(world: int, mode: ListedMode) -> Key:
     return world, mode.gate, mode.routing
 
 
@@ -138,7 +144,9 @@ def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
         declared = (subject.kind, subject.reduction, repr(sorted(subject.limits.items())), frozenset(subject.features))
         # One process has no links, so its receipt may join those of any topology.
         links = (setting.topology, setting.backend) if setting.world > 1 else None
-        sizes = tuple((vars(setting.geometry) | {"experts": item.nominal_experts or setting.geometry.experts}).values())
+        # In format 1 only some receipts of a run tell that it took a share.
+        geometry = (item.receipt.format == 1 and setting.whole_geometry) or setting.geometry
+        sizes = geometry.model_copy(update={"experts": item.nominal_experts}) if item.nominal_experts else geometry
         variants = alike.setdefault((declared, sizes, setting.gpu, setting.wire), {})
         variants.setdefault((links, subject.code.libraries), []).append(item)
     groups = {}
@@ -161,19 +169,18 @@ def _parts(receipt: Receipt) -> dict[str, object]:
     return links | {library.name: library for library in receipt.subject.code.libraries}
 
 
-def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue) -> Finding:
+def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue) -> Assessment:
     subject = group[0].receipt.subject
     modes, objections, notes = _required(requirement, subject, catalogue(subject))
-    passes = _passes(group)
+    passes = _passes(requirement, group)
     required = _at_worlds(requirement, modes, passes)
     if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
         group = [item for item in group if not requirement.mismatch(item.receipt)]
-        passes = _passes(group)
+        passes = _passes(requirement, group)
     used = [library.name for item in group for library in item.receipt.subject.code.libraries]
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
-    for name in sorted({name for item in group for name in item.unchecked}):
-        notes.append(f"{name} is not installed here, so it was not checked here")
-    return Finding(
+    notes += sorted({note for item in group for note in item.unchecked})
+    return Assessment(
         requirement,
         passed=tuple(item for item in required if _key(*item) in passes),
         gaps=tuple(Gap(*item, NO_RECEIPT) for item in required if _key(*item) not in passes),
@@ -183,17 +190,17 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     )
 
 
-def _passes(group: list[Evidence]) -> set[Key]:
+def _passes(requirement: Requirement, group: list[Evidence]) -> set[Key]:
     return {
         (item.receipt.setting.world, result.gate, routing_of(result))
         for item in group
         if item.receipt.complete
         for result in item.receipt.results
-        if result.outcome == "passed"
+        if result.outcome == "passed" and not (requirement.shape and ran_fewer_experts(item.receipt, result))
     }
 
 
-def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue: Catalogue) -> Finding:
+def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue: Catalogue) -> Assessment:
     """Nothing counts. The best receipt at hand still tells which modes to list."""
     known = [item for item in evidence if item.receipt.subject.kind]
     if not known:
@@ -202,19 +209,19 @@ def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue
             last = max(evidence, key=lambda item: (item.stale is None, item.receipt.created))
             said = next(filter(None, map(last.receipt.explain, last.receipt.results)), NO_RECEIPT)
             why = f"stale: {last.stale}" if last.stale else said
-        return Finding(requirement, gaps=tuple(Gap(world, None, why) for world in requirement.rule.world or (None,)))
+        return Assessment(requirement, gaps=tuple(Gap(world, None, why) for world in requirement.rule.world or (None,)))
     last = max(known, key=lambda item: (item.stale is None, item.receipt.created))
     modes, objections, _ = _required(requirement, last.receipt.subject, catalogue(last.receipt.subject))
     gaps = tuple(Gap(*item, NO_RECEIPT) for item in _at_worlds(requirement, modes))
     if last.stale:  # the code may declare otherwise by now
         unknown = tuple(Gap(world, None, f"stale: {last.stale}") for world in requirement.rule.world or (None,))
-        return Finding(requirement, gaps=unknown if objections or not gaps else gaps)
-    return Finding(requirement, gaps=gaps, objections=tuple(objections))
+        return Assessment(requirement, gaps=unknown if objections or not gaps else gaps)
+    return Assessment(requirement, gaps=gaps, objections=tuple(objections))
 
 
 def _required(
-    requirement: Requirement, subject: Subject, modes: Sequence[Mode]
-) -> tuple[list[Mode], list[str], list[str]]:
+    requirement: Requirement, subject: Subject, modes: Sequence[ListedMode]
+) -> tuple[list[ListedMode], list[str], list[str]]:
     """The modes to show a pass for, the objections to what the subject declares, and notes."""
     rule = requirement.rule
     objections = [
@@ -254,7 +261,9 @@ def _required(
     return open_modes, objections, notes
 
 
-def _at_worlds(requirement: Requirement, modes: Sequence[Mode], passes: Collection[Key] = ()) -> list[tuple[int, Mode]]:
+def _at_worlds(
+    requirement: Requirement, modes: Sequence[ListedMode], passes: Collection[Key] = ()
+) -> list[tuple[int, ListedMode]]:
     """Each mode with every world at which it must have passed."""
     required = []
     for mode in modes:
@@ -267,7 +276,9 @@ def _at_worlds(requirement: Requirement, modes: Sequence[Mode], passes: Collecti
     return required
 
 
-def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: Catalogue) -> tuple[list[Failure], int]:
+def _failures(
+    requirement: Requirement, current: Iterable[Evidence], catalogue: Catalogue
+) -> tuple[list[FailedResult], int]:
     """Those that deny, and how many others there are. A failure does not expire, and needs no complete run."""
     found, elsewhere = [], 0
     for item in current:
@@ -276,7 +287,7 @@ def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: 
         if not failed:
             continue
         started = setting.topology is not None
-        matches = not requirement.mismatch(receipt, links=started and setting.world > 1)
+        matches = not requirement.mismatch(receipt, links=started and setting.world > 1, failing=True)
         modes = catalogue(receipt.subject)
         gates, worlds = {mode.gate for mode in modes}, requirement.rule.world
         # A subject that is told of no world, or that never loaded, fails at all of them.
@@ -285,17 +296,17 @@ def _failures(requirement: Requirement, current: Iterable[Evidence], catalogue: 
             # A crash outside any gate, on loading or at teardown, cannot be narrowed away.
             chosen = result.gate not in gates or requirement.selects(result.gate, routing_of(result), result.direction)
             if matches and world and chosen:
-                found.append(Failure(item.source, receipt, result))
+                found.append(FailedResult(item.source, receipt, result))
             else:
                 elsewhere += 1
     return found, elsewhere
 
 
-def _failures_across_worlds(requirement: Requirement, usable: Iterable[Evidence]) -> list[Failure]:
+def _failures_across_worlds(requirement: Requirement, usable: Iterable[Evidence]) -> list[FailedResult]:
     worlds = requirement.rule.world
     required = {id(item.receipt): item for item in usable if worlds is None or item.receipt.setting.world in worlds}
     return [
-        Failure(required[id(receipt)].source, receipt, result)
+        FailedResult(required[id(receipt)].source, receipt, result)
         for receipt, result in world_dependent(item.receipt for item in required.values())
         if requirement.selects(result.gate, routing_of(result), result.direction)
     ]
@@ -317,7 +328,9 @@ def _reasons(
             ranked.append((4 if id(item) in judged else 3, receipt, None))
     apart = "measured only in another setting (geometry, topology, GPU or library), and settings do not add up"
     return {
-        (receipt.setting.world, result.gate, routing_of(result)): why or receipt.explain(result) or apart
+        (receipt.setting.world, result.gate, routing_of(result)): why
+        or receipt.explain(result)
+        or ("measured only on a share of the experts" if ran_fewer_experts(receipt, result) else apart)
         for _, receipt, why in sorted(ranked, key=lambda entry: (entry[0], entry[1].created))
         for result in receipt.results
     }

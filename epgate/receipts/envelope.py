@@ -13,12 +13,13 @@ from pydantic_core import from_json, to_json
 from securesystemslib.dsse import Envelope
 from securesystemslib.signer import Signature, Signer
 
-from epgate.receipts import keys
+from epgate.receipts import format1, keys
 from epgate.receipts.errors import Rejected
-from epgate.receipts.schema import Receipt
+from epgate.receipts.schema import FORMAT, Receipt
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+# The type names the major version. Formats that only add fields keep it, and so do the commands that check it.
 PREDICATE_TYPE = "urn:epgate:receipt:v1"
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32
@@ -34,6 +35,8 @@ class Opened:
 
 
 def seal(receipt: Receipt, signer: Signer) -> bytes:
+    if receipt.format != FORMAT:
+        raise ValueError(f"A receipt of format {receipt.format} is read, but never signed again.")
     statement = {
         "_type": STATEMENT_TYPE,
         "subject": _artifacts(receipt),
@@ -106,8 +109,8 @@ def _receipt(payload: bytes) -> Receipt:
     if not isinstance(kind, str) or not kind.startswith(PREDICATE_TYPE[:-1]) or not isinstance(predicate, dict):
         raise Rejected(f"its predicate type is not {PREDICATE_TYPE}")
     version = predicate.get("format") if kind == PREDICATE_TYPE else kind.removeprefix(PREDICATE_TYPE[:-1])
-    if type(version) is not int or version != 1:
-        raise Rejected(f"its format version, {str(version)[:20]}, is unknown; this epgate reads format 1")
+    if type(version) is not int or not 1 <= version <= FORMAT:
+        raise Rejected(f"its format version, {str(version)[:20]}, is unknown; this epgate reads formats 1 to {FORMAT}")
     try:
         receipt = Receipt.model_validate(predicate)
     except ValidationError as error:
@@ -115,7 +118,7 @@ def _receipt(payload: bytes) -> Receipt:
         raise Rejected(f"it breaks the schema at {'.'.join(map(str, first['loc']))[:100]}: {first['msg']}") from None
     if not receipt.subject.code.files or statement.get("subject") != _artifacts(receipt):
         raise Rejected("its statement's subject is not the code that the receipt describes")
-    return receipt
+    return format1.migrate(receipt) if version == 1 else receipt
 
 
 def _parse(data: bytes, what: str) -> dict[str, Any]:

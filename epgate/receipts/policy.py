@@ -67,7 +67,8 @@ class Rule(Record):
     routing: Some[Text] | None = None
     direction: Some[Literal["forward", "backward"]] | None = None
     model: Some[Text] | None = None
-    tokens: Count | None = None
+    share: Count | None = None
+    tokens: Some[Count] | None = None
     topology: Some[Topology] | None = None
     nodes: Count | None = None
     gpu: Some[Text] | None = None

@@ -1,9 +1,11 @@
 """What the admission decision is given: a requirement, the modes that it spans, and the evidence."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
@@ -13,8 +15,8 @@ Shape = tuple[int, int, int, int]  # hidden, experts, top_k, intermediate
 
 
 @dataclass(frozen=True)
-class Mode:
-    """One gate under one routing, as the catalogue of gates lists it for a subject."""
+class ListedMode:
+    """A mode as the catalogue of gates lists it for a subject, in plain values."""
 
     gate: str
     routing: str  # a built-in name, or a file's sha256
@@ -32,7 +34,8 @@ class Evidence:
     source: str
     receipt: Receipt
     stale: str | None = None
-    unchecked: tuple[str, ...] = ()  # libraries that are not installed here
+    unchecked: tuple[str, ...] = ()  # a sentence for each thing that it binds and that could not be compared here
+    remaining: frozenset[str] = frozenset()  # of a stale receipt: the modules that it binds and that still exist
     # Where the run had no model and rounded the default's experts up to fit its world: the number before that.
     nominal_experts: int | None = None
 
@@ -44,11 +47,13 @@ class Requirement:
     rule: Rule
     device: str
     model: str | None = None
-    shape: Shape | None = None
+    shape: Shape | None = None  # the model's, or that of the share which the rule asks for
     topology: str | None = None
     gpu: str | None = None
     routings: Mapping[str, str] = field(default_factory=dict)  # name or sha256 -> as the policy wrote it
     max_age: timedelta | None = None
+    tokens: int | None = None
+    fails_at_any_tokens: bool = False  # the user did not say how many there will be
 
     def selects(self, gate: str, routing: str, direction: str) -> bool:
         rule = self.rule
@@ -58,15 +63,23 @@ class Requirement:
             and (rule.direction is None or direction in rule.direction)
         )
 
-    def mismatch(self, receipt: Receipt, *, links: bool = True) -> str | None:
-        """How the receipt's setting differs from the required one, or None. `links`: how ranks are joined, too."""
+    def mismatch(self, receipt: Receipt, *, links: bool = True, failing: bool = False) -> str | None:
+        """How the receipt's setting differs from the required one, or None.
+
+        `links` compares how the ranks are joined, too. `failing` asks whether its failures count, which reach further
+        than its passes: code that fails on a share of a model is not fit for the whole.
+        """
         rule, setting, subject = self.rule, receipt.setting, receipt.subject
         if not same_options(subject.options, rule.options):
             return f"options {subject.options or 'none'}"
+        ran, whole = shape_of(setting.geometry), shape_of(setting.whole_geometry or setting.geometry)
+        if self.shape is None and rule.share and (whole[1] % rule.share or ran != share_of(whole, rule.share)):
+            return f"{ran[1]} of {whole[1]} experts"
+        part = "" if ran == whole else f"less than the model's {whole}: "
         pins: list[tuple[str, object, object]] = [
             ("device", self.device, setting.device),
-            ("geometry (H, E, K, I)", self.shape, shape_of(setting.geometry)),
-            ("tokens", rule.tokens, setting.geometry.max_tokens),
+            (f"{part}geometry (H, E, K, I)", None if failing and self.shape == whole else self.shape, ran),
+            ("tokens", None if failing and self.fails_at_any_tokens else self.tokens, setting.geometry.max_tokens),
             ("GPU", self.gpu, setting.gpu),
             ("wire", rule.wire, setting.wire),
         ]
@@ -81,19 +94,27 @@ class Requirement:
                 return f"{name} {found}"
         if rule.torch and not is_version(receipt.environment.torch, rule.torch):
             return f"torch {receipt.environment.torch}"
-        versions = {_plain(library.name): library.version for library in subject.code.libraries}
+        versions = {canonicalize_name(library.name): library.version for library in subject.code.libraries}
         for name, version in rule.libraries.items():
-            if _plain(name) in versions and not is_version(versions[_plain(name)], version):
-                return f"{name} {versions[_plain(name)]}"
+            if canonicalize_name(name) in versions and not is_version(versions[canonicalize_name(name)], version):
+                return f"{name} {versions[canonicalize_name(name)]}"
         return None
 
     def unused_libraries(self, used: list[str]) -> list[str]:
         """Those that the policy pins and the subject never imported."""
-        return [name for name in self.rule.libraries if _plain(name) not in map(_plain, used)]
+        return [name for name in self.rule.libraries if canonicalize_name(name) not in map(canonicalize_name, used)]
 
 
 def shape_of(geometry: Geometry) -> Shape:
     return geometry.hidden, geometry.experts, geometry.top_k, geometry.intermediate
+
+
+def share_of(shape: Shape, world: int) -> Shape:
+    """One rank's share of a model's experts. Raises `ValueError` if the ranks cannot have equal shares."""
+    hidden, experts, top_k, intermediate = shape
+    if experts % world:
+        raise ValueError(f"{experts} experts cannot be shared evenly among {world} ranks")
+    return hidden, experts // world, min(top_k, experts // world), intermediate
 
 
 def routing_of(result: Result) -> str:
@@ -103,8 +124,7 @@ def routing_of(result: Result) -> str:
 
 def is_version(found: str, wanted: str) -> bool:
     """`2.13.0` means any build of it; `2.13.0+cu130` means that one."""
-    return wanted in (found, found.partition("+")[0])
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
+    try:
+        return str(Version(wanted)) in (str(Version(found)), Version(found).public)
+    except InvalidVersion:
+        return wanted == found

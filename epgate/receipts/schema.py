@@ -1,9 +1,24 @@
-"""What a receipt says. A released field is never changed or removed: see docs/receipts.md."""
+"""What a receipt says.
+
+A released field is never removed. A new one is optional, and its default says what receipts without it meant, so
+that they need no migration. A new part of the geometry or setting also needs a pin in `Requirement.mismatch`.
+"""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+)
+
+FORMAT: Final = 2
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Verdict = Literal["passed", "failed", "not_measured"]
@@ -83,7 +98,8 @@ class Setting(Record):
     nodes: NonNegativeInt = 1
     world: PositiveInt
     model: str | None = Field(default=None, description="A label only; evidence is matched on the geometry.")
-    geometry: Geometry
+    geometry: Geometry = Field(description="The sizes that ran.")
+    whole_geometry: Geometry | None = Field(default=None, description="The model's, where only a share of it ran.")
     wire: str = "bf16"
 
 
@@ -121,6 +137,8 @@ class Result(Record):
     notes: tuple[str, ...] = Field(
         default=(), description="Which path ran, patches applied, sizes that a gate scaled down."
     )
+    seconds: NonNegativeFloat | None = Field(default=None, description="Wall time of its cases.")
+    peak_bytes: NonNegativeInt | None = Field(default=None, description="The most device memory on one rank.")
 
     @property
     def outcome(self) -> Verdict:
@@ -131,7 +149,7 @@ class Result(Record):
 class Receipt(Record):
     """One subject in one setting."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = Field(default=FORMAT, description="The format that it was written in.")
     run: str = Field(description="Shared by the receipts of one run.")
     created: AwareDatetime
     complete: bool = Field(description="False where the run was interrupted.")

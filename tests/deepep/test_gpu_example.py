@@ -52,7 +52,7 @@ def test_taken_as_fresh_they_admit_one_gpu_and_not_rdma(monkeypatch):
     # This one runs in a shallow clone too.
     monkeypatch.setattr(Checkout, "_differences", lambda self, code: (None, ()))
     assert decision_on("one-gpu.toml").admitted
-    (finding,) = decision_on("rdma.toml").findings
+    (finding,) = decision_on("rdma.toml").assessments
     assert finding.verdict == "not_measured" and not finding.passed
     assert {gap.world for gap in finding.gaps} == {16}
 

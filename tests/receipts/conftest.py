@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from securesystemslib.dsse import Envelope
 
 from epgate.gates.core.catalogue import modes
 from epgate.harness.commands.verify import verify
@@ -70,6 +71,14 @@ class Project:
 
     def measure(self, world=8, *, signing=None, out=None, **changes):
         return (signing or self.signing).write(self.receipt(world, **changes), out or self.out)
+
+    def measure_in_format_1(self, world=8, **changes):
+        path = self.measure(world, **changes)
+        signed = Envelope.from_dict(json.loads(path.read_bytes()))
+        signed = Envelope(signed.payload.replace(b'"format":2', b'"format":1'), signed.payload_type, {})
+        signed.sign(self.signing.signer)
+        path.write_text(json.dumps(signed.to_dict()))
+        return path
 
     def policy(self, rule="world = 8", top="", trust='"ci.key.pub"'):
         path = self.folder / "policy.toml"

@@ -1,6 +1,7 @@
 """The run-time guard: a trainer starts only in a mode that is admitted."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,14 +17,16 @@ from epgate.harness.inputs.models import read_model
 from epgate.harness.provenance.freshness import Checkout
 from epgate.harness.provenance.spec import SubjectSpec, find_subject
 from epgate.harness.views.ruling import Ruling
-from epgate.receipts.decision import Decision
+from epgate.receipts.coverage import describe_size
+from epgate.receipts.decision import Assessment, Decision
 from epgate.receipts.errors import NotAdmitted
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
-from epgate.receipts.requirement import Requirement, Shape, is_version
+from epgate.receipts.requirement import Evidence, Requirement, Shape, is_version, share_of
 from epgate.subjects.declaration import DISTRIBUTED
 
 AnyPath = str | os.PathLike[str]
+SUBGROUPS = "subgroups"
 
 
 def require_admitted(
@@ -34,6 +37,7 @@ def require_admitted(
     device: Any,
     model: str | None = None,
     geometry: Any = None,
+    share: int | None = None,
     tokens: int | None = None,
     group: Any = None,
     world: int | None = None,
@@ -47,19 +51,22 @@ def require_admitted(
     subject: the class that is about to be used, or its name as `--subject` takes it.
     model, geometry: one of them. A preset or a config.json; or an object with `hidden`, `experts`, `top_k`,
         `intermediate` and, optionally, `max_tokens`.
-    tokens: the most tokens on a rank, in place of `max_tokens`. Left out, a measurement at any number will do.
+    share: the expert-parallel world, where the subject will hold only one rank's share of the model's experts.
+    tokens: the most tokens on a rank, in place of `max_tokens`. Left out, a pass at any number will do, with a
+        warning, and a failure at any number denies.
     group: the expert-parallel process group, from which world, backend and topology are observed. Every rank of it
         must make the call, and all raise if one does. Without a group, give `world` and, on GPUs, `topology`.
     backward, inactive_slots: whether gradients will flow through the subject, and whether any id will be -1.
     """
-    refusal, cause = None, None
+    refusal, cause, cautions = None, None, []
     try:
         here = observe(device, group, world, topology)
         shape, tokens = _shape(model, geometry, tokens)
         named = preset_of(shape) if model is None else str(model)
-        intent = _Intent(find_subject(subject, Path(), Path(policy).parent), here, named, shape, tokens, options or {})
+        spec = find_subject(subject, Path(), Path(policy).parent)
+        intent = _Intent(spec, here, named, _shared(shape, share), share, tokens, options or {})
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
-        intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
+        cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
     except NotAdmitted as error:
         refusal = str(error)
     except Exception as error:  # whatever went wrong, the peers must hear of it
@@ -67,6 +74,8 @@ def require_admitted(
     others = [f"On rank {rank}: {text}" for rank, text in enumerate(gather_from(group, refusal)) if text]
     if others:
         raise NotAdmitted(refusal or others[0]) from cause
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,8 @@ class _Intent:
     spec: SubjectSpec
     here: Surroundings
     model: str | None
-    shape: Shape
+    shape: Shape  # of the share, if there is one
+    share: int | None
     tokens: int | None
     options: Mapping[str, Any]
 
@@ -87,25 +97,29 @@ class _Intent:
         parts += [f"{name}={value}" for name, value in self.options.items()]
         return f"{self.spec.name} ({', '.join(str(part) for part in parts if part)})"
 
-    def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> None:
+    def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> list[str]:
+        """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
         shelf = read_receipts(folders, list(policy.trusted.values()))
         evidence = judging.gather(Checkout(self.spec, policy.policy.accept_suites, running=True), shelf)
         kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
         here = self.here
         if kinds and kinds.isdisjoint(DISTRIBUTED):  # it runs in one process, whatever surrounds it
-            here = replace(here, world=None, topology=None, backend=None, nodes=None)
+            here = replace(here, world=None, topology=None, backend=None, nodes=None, subgroup=False)
         elif kinds and not (here.world and (here.topology or here.world == 1)):
             raise NotAdmitted(f"Not admitted: {self}. It runs across ranks: give `group`, or `world` and `topology`.")
         requirements = [self._narrow(requirement, here) for requirement in listed if self._within(requirement, here)]
         if not requirements:
             raise NotAdmitted(f"Not admitted: {self}. No [[require]] table of {policy.path} covers this mode.")
-        decision = Decision(tuple(judging.find(item, evidence) for item in requirements), tuple(shelf.rejected))
+        assessments = [judging.find(item, evidence) for item in requirements]
+        if here.subgroup:
+            assessments += [_in_subgroups(item, evidence) for item in requirements]
+        decision = Decision(tuple(assessments), tuple(shelf.rejected))
         if not decision.admitted:
             remedies = Remedies(policy, folders, subject=self.spec)
             raise NotAdmitted(f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(shelf.opened))}")
-        passed = [mode for finding in decision.findings for _, mode in finding.passed]
-        subject = decision.findings[0].basis[0].receipt.subject
+        passed = [mode for assessment in assessments[: len(requirements)] for _, mode in assessment.passed]
+        subject = decision.assessments[0].basis[0].receipt.subject
         if self.tokens is None and (most := subject.limits.get("max_tokens")):
             raise NotAdmitted(f"Not admitted: {self}. It declares max_tokens = {most}, so give `tokens`.")
         possible = judging.catalogue(requirements[0])(subject)
@@ -117,6 +131,10 @@ class _Intent:
             applies, shown = (any(getattr(mode, part) == value for mode in modes) for modes in (possible, passed))
             if wanted and applies and not shown:
                 raise NotAdmitted(f"Not admitted: {self} for {argument}. The policy admits no mode of {part} {value}.")
+        if self.tokens is not None:
+            return []
+        sizes = " and at ".join(dict.fromkeys(describe_size(item.basis[0].receipt) for item in assessments))
+        return [f"{self.spec.name} is admitted on evidence at {sizes}. Give `tokens` to require the real size."]
 
     def _within(self, requirement: Requirement, here: Surroundings) -> bool:
         rule = requirement.rule
@@ -125,13 +143,14 @@ class _Intent:
             (requirement.shape, self.shape),
             (requirement.topology, here.topology),
             (requirement.gpu, here.gpu),
-            (rule.tokens, self.tokens),
+            (requirement.tokens, self.tokens),
             (rule.backend, here.backend),
             (rule.nodes, here.nodes),
         ]
         return (
             all(wanted is None or found is None or wanted == found for wanted, found in pairs)
             and (rule.world is None or here.world is None or here.world in rule.world)
+            and (requirement.shape is not None or rule.share in (None, self.share or 1))
             and (rule.torch is None or is_version(here.torch, rule.torch))
             and same_options(rule.options, self.options)
         )
@@ -141,7 +160,7 @@ class _Intent:
         rule = requirement.rule
         known = {
             "world": (here.world,) if here.world else rule.world,
-            "tokens": self.tokens or rule.tokens,
+            "share": self.share or rule.share,
             "backend": here.backend or rule.backend,
             "nodes": here.nodes or rule.nodes,
             "torch": here.torch,
@@ -153,7 +172,36 @@ class _Intent:
             shape=self.shape,
             topology=here.topology or requirement.topology,
             gpu=here.gpu,
+            tokens=self.tokens or requirement.tokens,
+            fails_at_any_tokens=self.tokens is None,
         )
+
+
+def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Assessment:
+    """Whatever gates the policy names. The gate splits its world, so a pass at any world of several ranks counts."""
+
+    def at(world: tuple[int, ...] | None) -> Assessment:
+        rule = requirement.rule.model_copy(
+            update={"gates": (SUBGROUPS,), "routing": None, "direction": None, "world": world, "nodes": None}
+        )
+        return judging.find(replace(requirement, rule=rule, routings={}), evidence)
+
+    if (anywhere := at(None)).failures:
+        return anywhere
+    worlds = sorted({item.receipt.setting.world for item in evidence} - {1})
+    passes = (found for world in worlds if (found := at((world,))).verdict == "passed")
+    return next(passes, None) or at((max(2, *(requirement.rule.world or (2,))),))
+
+
+def _shared(shape: Shape, share: int | None) -> Shape:
+    if share is None:
+        return shape
+    if type(share) is not int or share < 1:
+        raise UsageError(f"share is {share!r}, not a positive integer")
+    try:
+        return share_of(shape, share)
+    except ValueError as error:
+        raise UsageError(f"share={share} does not fit the model: {error}") from None
 
 
 def _shape(model: str | None, geometry: Any, tokens: int | None) -> tuple[Shape, int | None]:

@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from epgate.gates.core.catalogue import ROUTINGS, modes
+from epgate.gates.core.footprint import HOLDS_WEIGHTS
 from epgate.harness.admission.policy_file import PolicyFile
 from epgate.harness.admission.remedy import repeatable
 from epgate.harness.admission.shelf import Shelf
 from epgate.harness.provenance.freshness import Checkout
 from epgate.harness.provenance.places import PACKAGE
-from epgate.receipts.decision import Decision, Finding, judge
-from epgate.receipts.requirement import Evidence, Mode, Requirement
+from epgate.receipts.decision import Assessment, Decision, judge
+from epgate.receipts.requirement import Evidence, ListedMode, Requirement
 from epgate.receipts.schema import Subject
 from epgate.subjects.declaration import DISTRIBUTED
 
@@ -21,12 +23,12 @@ def decide(policy: PolicyFile, shelf: Shelf, root: Path | None = None) -> Decisi
     """Judge every requirement of the policy. The shelf must have been read with the policy's keys."""
     # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
     package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
-    findings = []
+    assessments = []
     for rule in policy.policy.require:
         checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, package=package)
         evidence = gather(checkout, shelf)
-        findings += [find(requirement, evidence) for requirement in policy.requirements(rule)]
-    return Decision(tuple(findings), tuple(shelf.rejected))
+        assessments += [find(requirement, evidence) for requirement in policy.requirements(rule)]
+    return Decision(tuple(assessments), tuple(shelf.rejected))
 
 
 def gather(checkout: Checkout, shelf: Shelf) -> list[Evidence]:
@@ -37,18 +39,23 @@ def gather(checkout: Checkout, shelf: Shelf) -> list[Evidence]:
     ]
 
 
-def find(requirement: Requirement, evidence: Sequence[Evidence]) -> Finding:
+def find(requirement: Requirement, evidence: Sequence[Evidence]) -> Assessment:
     can_repeat = functools.partial(repeatable, requirement)
-    return judge(requirement, evidence, catalogue(requirement), datetime.now(UTC), can_repeat)
+    found = judge(requirement, evidence, catalogue(requirement), datetime.now(UTC), can_repeat)
+    kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
+    if (requirement.rule.share or 1) > 1 and kinds and kinds.isdisjoint(HOLDS_WEIGHTS):
+        objection = f"only the kinds that hold expert weights have a `share`: {', '.join(HOLDS_WEIGHTS)}"
+        return replace(found, gaps=(), objections=(*found.objections, objection))
+    return found
 
 
-def catalogue(requirement: Requirement) -> Callable[[Subject], list[Mode]]:
+def catalogue(requirement: Requirement) -> Callable[[Subject], list[ListedMode]]:
     files = [digest for digest in requirement.routings if digest not in ROUTINGS]
 
-    def listed(subject: Subject) -> list[Mode]:
+    def listed(subject: Subject) -> list[ListedMode]:
         blind = subject.kind not in DISTRIBUTED
         return [
-            Mode(m.gate.name, m.routing, m.gate.direction, m.on_ranks, m.default_worlds, m.barred_by, blind)
+            ListedMode(m.gate.name, m.routing, m.gate.direction, m.on_ranks, m.default_worlds, m.barred_by, blind)
             for m in modes(subject.kind or "", subject.limits, subject.features, requirement.device, files)
         ]
 

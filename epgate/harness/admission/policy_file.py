@@ -17,7 +17,7 @@ from epgate.harness.run.signing import read_key
 from epgate.receipts import keys
 from epgate.receipts.errors import BadKey, BadPolicy
 from epgate.receipts.policy import Policy, Rule, parse_policy, unknown
-from epgate.receipts.requirement import Requirement, Shape
+from epgate.receipts.requirement import Requirement, Shape, share_of
 from epgate.subjects.declaration import Kind, Limits, Reduction
 
 _SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True]
@@ -37,12 +37,12 @@ class PolicyFile:
     def requirements(self, rule: Rule) -> list[Requirement]:
         with reading(self.path):
             routings = {self._routing(name): name for name in rule.routing or ()}
-            models = [(name, self._shape(name)) for name in rule.model] if rule.model else [(None, None)]
+            models = [(name, self._shape(name, rule.share)) for name in rule.model] if rule.model else [(None, None)]
         age = min(filter(None, (rule.max_age, self.policy.max_age)), default=None)
         return [
-            Requirement(rule, device, model, shape, topology, gpu, routings, age)
-            for device, (model, shape), topology, gpu in itertools.product(
-                rule.device, models, rule.topology or (None,), rule.gpu or (None,)
+            Requirement(rule, device, model, shape, topology, gpu, routings, age, tokens)
+            for device, (model, shape), tokens, topology, gpu in itertools.product(
+                rule.device, models, rule.tokens or (None,), rule.topology or (None,), rule.gpu or (None,)
             )
         ]
 
@@ -73,8 +73,12 @@ class PolicyFile:
             raise UsageError(f"{unknown('routing', name, ROUTINGS)}, and there is no such file")
         return sha256_of(self.locate(name))
 
-    def _shape(self, name: str) -> Shape:
-        return read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent).shape
+    def _shape(self, name: str, share: int | None) -> Shape:
+        shape = read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent).shape
+        try:
+            return share_of(shape, share) if share else shape
+        except ValueError as error:
+            raise UsageError(f"share = {share} does not fit {name}: {error}") from None
 
 
 def read_policy(path: Path) -> PolicyFile:

@@ -13,7 +13,7 @@ from epgate.harness.inputs.models import PRESETS, read_model
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.run.request import DEFAULT_TOKENS, command_line
 from epgate.harness.run.signing import KEY_VARIABLE, LOCAL_KEY
-from epgate.receipts.decision import Finding, Gap
+from epgate.receipts.decision import Assessment, Gap
 from epgate.receipts.requirement import Requirement, shape_of
 from epgate.receipts.schema import Receipt
 
@@ -25,31 +25,31 @@ class Remedies:
     root: Path | None = None
     subject: SubjectSpec | None = None  # in place of the policy's
 
-    def commands(self, finding: Finding) -> dict[Gap, str]:
+    def commands(self, assessment: Assessment) -> dict[Gap, str]:
         """One command for all the gaps of a world, in the setting that they must add up with."""
         worlds: dict[int | None, list[Gap]] = {}
-        for gap in finding.gaps:
+        for gap in assessment.gaps:
             worlds.setdefault(gap.world, []).append(gap)
         if not worlds:
             return {}
-        spec = self.subject or self.policy.subject(finding.requirement.rule, self.root)
+        spec = self.subject or self.policy.subject(assessment.requirement.rule, self.root)
         named = spec.given if spec.module else f"{_short(spec.file)}:{spec.entry}"
         elsewhere = spec.module and not spec.built_in and Path(spec.base) != Path.cwd().resolve()
         prefix = f"PYTHONPATH={shlex.quote(_short(spec.base))}${{PYTHONPATH:+:$PYTHONPATH}} " if elsewhere else ""
         found: dict[Gap, str] = {}
         for world, gaps in worlds.items():
             words = ["run", "--subject", named, *(["--world", str(world)] if world else [])]
-            words += [*self._narrowing(finding, gaps), *self._setting(finding), *self._files()]
+            words += [*self._narrowing(assessment, gaps), *self._setting(assessment), *self._files()]
             found |= dict.fromkeys(gaps, prefix + command_line(words))
         return found
 
-    def _narrowing(self, finding: Finding, gaps: list[Gap]) -> list[str]:
-        requirement = finding.requirement
+    def _narrowing(self, assessment: Assessment, gaps: list[Gap]) -> list[str]:
+        requirement = assessment.requirement
         gates, routings = list(requirement.rule.gates or ()), list(requirement.routings)
         missing = [gap.mode for gap in gaps if gap.mode]
         # Narrow further only on the word of a receipt of this very code: stale code may have had other gates.
-        if finding.basis and missing:
-            subject = finding.basis[0].receipt.subject
+        if assessment.basis and missing:
+            subject = assessment.basis[0].receipt.subject
             every = modes(subject.kind or "", subject.limits, subject.features, requirement.device)
             gates = list(dict.fromkeys(mode.gate for mode in missing))
             routings = list(dict.fromkeys(mode.routing for mode in missing))
@@ -62,16 +62,20 @@ class Remedies:
         ]
         return [*_each("--gate", gates), *_each("--routing", routings)]
 
-    def _setting(self, finding: Finding) -> list[str]:
-        requirement = finding.requirement
-        basis = finding.basis[0].receipt if finding.basis else None
+    def _setting(self, assessment: Assessment) -> list[str]:
+        requirement = assessment.requirement
+        basis = assessment.basis[0].receipt if assessment.basis else None
         model = requirement.model or (basis and _model_of(basis))
         if requirement.model and self.policy.locate(requirement.model).exists():
             model = _short(self.policy.locate(requirement.model))
-        tokens = requirement.rule.tokens or (basis.setting.geometry.max_tokens if basis else DEFAULT_TOKENS)
+        share = requirement.rule.share or (1 if assessment.share_measured else None)
+        if basis and not share and not requirement.shape and (whole := basis.setting.whole_geometry):
+            share = whole.experts // basis.setting.geometry.experts
+        tokens = requirement.tokens or (basis.setting.geometry.max_tokens if basis else DEFAULT_TOKENS)
         return [
             *(["--device", requirement.device] if requirement.device != "cpu" else []),
             *(["--model", model] if model else []),
+            *(["--share", str(share)] if share else []),
             *(["--tokens", str(tokens)] if tokens != DEFAULT_TOKENS else []),
             *_each("--option", [f"{name}={json.dumps(value)}" for name, value in requirement.rule.options.items()]),
         ]
@@ -97,7 +101,7 @@ def preset_of(shape: tuple[int, ...]) -> str | None:
 
 
 def _model_of(receipt: Receipt) -> str | None:
-    label, shape = receipt.setting.model, shape_of(receipt.setting.geometry)
+    label, shape = receipt.setting.model, shape_of(receipt.setting.whole_geometry or receipt.setting.geometry)
     if label is None:
         return None
     try:

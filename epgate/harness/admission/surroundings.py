@@ -18,6 +18,7 @@ class Surroundings:
     topology: str | None
     backend: str | None = None
     nodes: int | None = None
+    subgroup: bool = False  # the group is not the default one
 
 
 def topology_of(ranks: Sequence[Mapping[str, Any]]) -> Topology:
@@ -47,7 +48,8 @@ def observe(device: Any, group: Any, world: int | None, topology: str | None) ->
         raise UsageError(f"the group has {len(ranks)} ranks as {seen}, not the world or topology that was given")
     # A group may have a backend for each device: "cpu:gloo,cuda:nccl".
     backends = dict(part.split(":") for part in torch.distributed.get_backend_config(group).split(","))
-    return Surroundings(kind, gpu, version, len(ranks), seen, backends.get(kind), len({rank["node"] for rank in ranks}))
+    nodes, subgroup = len({rank["node"] for rank in ranks}), group is not torch.distributed.group.WORLD
+    return Surroundings(kind, gpu, version, len(ranks), seen, backends.get(kind), nodes, subgroup)
 
 
 def gather_from(group: Any, value: Any) -> list[Any]:

@@ -45,7 +45,7 @@ class Checkout:
             stale = f"it was measured by another version of the gates (suite {receipt.suite})"
         setting, default = receipt.setting, DEFAULT_MODEL.experts
         rounded = setting.model is None and setting.geometry.experts == -(-default // setting.world) * setting.world
-        return Evidence(source, receipt, stale, unchecked, default if rounded else None)
+        return Evidence(source, receipt, stale, unchecked, nominal_experts=default if rounded else None)
 
     def _differences(self, code: Code) -> tuple[str | None, tuple[str, ...]]:
         own, *others = code.files
@@ -76,7 +76,7 @@ class Checkout:
             if here is None and self._running:
                 return f"{library.name} {library.version} is not installed here", ()
             if here is None:
-                unchecked.append(f"{library.name} {library.version}")
+                unchecked.append(f"{library.name} {library.version} is not installed here, so it was not checked here")
             elif here.version != library.version:
                 return f"{library.name} was {library.version} and is {here.version} here", ()
             elif here.sha256 != library.sha256:

@@ -8,8 +8,8 @@ from rich.console import Console
 
 from epgate.harness.views import markdown
 from epgate.harness.views.text import COLOURS, count, for_log, one_line, quoted, say
-from epgate.receipts.coverage import describe_setting
-from epgate.receipts.decision import Decision, Failure, Finding, Gap
+from epgate.receipts.coverage import describe_setting, describe_size
+from epgate.receipts.decision import Assessment, Decision, FailedResult, Gap
 from epgate.receipts.requirement import Requirement
 from epgate.receipts.schema import Verdict
 
@@ -19,27 +19,27 @@ _WORDS: dict[Verdict, str] = {"passed": "OK", "failed": "FAILED", "not_measured"
 @dataclass(frozen=True)
 class Ruling:
     decision: Decision
-    # The command that measures each of a finding's gaps.
-    commands: Callable[[Finding], dict[Gap, str]]
+    # The command that measures each of an assessment's gaps.
+    commands: Callable[[Assessment], dict[Gap, str]]
     receipts: int
 
     @property
     def headline(self) -> str:
-        findings, rejected = self.decision.findings, self.decision.rejected
+        assessments, rejected = self.decision.assessments, self.decision.rejected
         if self.decision.admitted:
-            modes = sum(len(finding.passed) for finding in findings)
+            modes = sum(len(assessment.passed) for assessment in assessments)
             return f"ADMITTED: {count(modes, 'required mode')} passed, for the code as it is now."
         causes = [f"{count(len(rejected), 'file')} forged, damaged or untrusted"] * bool(rejected)
         for verdict, words in (("failed", "failed"), ("not_measured", "not measured")):
-            if number := sum(finding.verdict == verdict for finding in findings):
-                causes.append(f"{number} of {count(len(findings), 'requirement')} {words}")
+            if number := sum(assessment.verdict == verdict for assessment in assessments):
+                causes.append(f"{number} of {count(len(assessments), 'requirement')} {words}")
         return f"DENIED: {'; '.join(causes)}{'' if self.receipts else '; there are no trusted receipts'}."
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each with its style."""
-        for finding in self.decision.findings:
-            yield one_line(f"{_WORDS[finding.verdict]} {_title(finding)}"), COLOURS[finding.verdict]
-            for line in self._details(finding):
+        for assessment in self.decision.assessments:
+            yield one_line(f"{_WORDS[assessment.verdict]} {_title(assessment)}"), COLOURS[assessment.verdict]
+            for line in self._details(assessment):
                 yield line, ""
         for file, reason in self.decision.rejected:
             yield one_line(f"REJECTED {file}: {reason}"), COLOURS["failed"]
@@ -55,9 +55,9 @@ class Ruling:
     def as_markdown(self) -> str:
         lines = [f"## {markdown.MARKS[self.decision.verdict]}{self.headline}", ""]
         lines += markdown.rejected(list(self.decision.rejected))
-        for finding in self.decision.findings:
-            lines += [f"{markdown.MARKS[finding.verdict]}{markdown.span(_title(finding))}", ""]
-            lines += [markdown.block("\n".join(self._details(finding))), ""]
+        for assessment in self.decision.assessments:
+            lines += [f"{markdown.MARKS[assessment.verdict]}{markdown.span(_title(assessment))}", ""]
+            lines += [markdown.block("\n".join(self._details(assessment))), ""]
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
@@ -65,56 +65,57 @@ class Ruling:
             "admitted": self.decision.admitted,
             "verdict": self.decision.verdict,
             "receipts": self.receipts,
-            "requirements": [self._json(finding) for finding in self.decision.findings],
+            "requirements": [self._json(assessment) for assessment in self.decision.assessments],
             "rejected": [{"file": file, "reason": reason} for file, reason in self.decision.rejected],
         }
 
-    def _json(self, finding: Finding) -> dict[str, Any]:
-        commands = self.commands(finding)
+    def _json(self, assessment: Assessment) -> dict[str, Any]:
+        commands = self.commands(assessment)
         return {
-            "subject": finding.requirement.rule.subject,
-            "requirement": _title(finding),
-            "verdict": finding.verdict,
-            "setting": describe_setting(finding.basis[0].receipt) if finding.basis else None,
-            "passed": len(finding.passed),
+            "subject": assessment.requirement.rule.subject,
+            "requirement": _title(assessment),
+            "verdict": assessment.verdict,
+            "setting": describe_setting(assessment.basis[0].receipt) if assessment.basis else None,
+            "passed": len(assessment.passed),
             "missing": [
                 {
                     "world": gap.world,
                     "gate": gap.mode and gap.mode.gate,
-                    "routing": gap.mode and _routing(finding, gap.mode.routing),
+                    "routing": gap.mode and _routing(assessment, gap.mode.routing),
                     "reason": gap.why,
                     "command": commands[gap],
                 }
-                for gap in finding.gaps
+                for gap in assessment.gaps
             ],
             "failures": [
                 {"file": failure.source, "world": failure.receipt.setting.world, **failure.result.model_dump()}
-                for failure in finding.failures
+                for failure in assessment.failures
             ],
-            "objections": finding.objections,
-            "notes": finding.notes,
-            "evidence": [item.source for item in finding.basis],
+            "objections": assessment.objections,
+            "notes": assessment.notes,
+            "warnings": list(_warnings(assessment)),
+            "evidence": [item.source for item in assessment.basis],
         }
 
-    def _details(self, finding: Finding) -> Iterator[str]:
-        if finding.passed:
-            setting = describe_setting(finding.basis[0].receipt)
-            yield one_line(f"  {count(len(finding.passed), 'mode')} passed in: {setting}")
-        failures: dict[tuple[int, str, str], list[Failure]] = {}
-        for failure in finding.failures:
+    def _details(self, assessment: Assessment) -> Iterator[str]:
+        if assessment.passed:
+            setting = describe_setting(assessment.basis[0].receipt)
+            yield one_line(f"  {count(len(assessment.passed), 'mode')} passed in: {setting}")
+        failures: dict[tuple[int, str, str], list[FailedResult]] = {}
+        for failure in assessment.failures:
             key = (failure.receipt.setting.world, failure.result.gate, failure.source)
             failures.setdefault(key, []).append(failure)
         for (world, gate, source), members in failures.items():
             routings = ", ".join(dict.fromkeys(failure.result.routing for failure in members))
             yield one_line(f"  Failed at world {world}, {gate}: {routings} (in {source})")
             yield quoted(members[0].result.reason or "no reason was recorded", "    ")
-        for objection in finding.objections:
+        for objection in assessment.objections:
             yield one_line(f"  Refused: {objection}")
         steps: dict[str, dict[tuple[int | None, str], dict[str, list[str]]]] = {}
-        for gap, command in self.commands(finding).items():
+        for gap, command in self.commands(assessment).items():
             gates = steps.setdefault(command, {}).setdefault((gap.world, gap.why), {})
             if gap.mode:
-                gates.setdefault(gap.mode.gate, []).append(_routing(finding, gap.mode.routing))
+                gates.setdefault(gap.mode.gate, []).append(_routing(assessment, gap.mode.routing))
         for command, groups in steps.items():
             for (at, why), gates in groups.items():
                 first, _, rest = why.partition("\n")
@@ -122,10 +123,21 @@ class Ruling:
                 if rest:
                     yield quoted(rest, "    ")
                 yield from _modes(gates) if gates else ["    every required mode"]
-            yield one_line(f"  To measure it{_where(finding.requirement)}:")
+            yield one_line(f"  To measure it{_where(assessment.requirement)}:")
             yield one_line(f"    {command}")
-        for note in finding.notes:
+        for note in assessment.notes:
             yield one_line(f"  Note: {note}")
+        for warning in _warnings(assessment):
+            yield one_line(f"  Warning: {warning}")
+
+
+def _warnings(assessment: Assessment) -> Iterator[str]:
+    """A requirement that leaves the size open is met by a toy, so its reader is told which size met it."""
+    requirement = assessment.requirement
+    unnamed = [name for name, value in (("`model`", requirement.shape), ("`tokens`", requirement.tokens)) if not value]
+    if unnamed and assessment.verdict == "passed":
+        size = describe_size(assessment.basis[0].receipt)
+        yield f"the policy names no {' or '.join(unnamed)}, so a toy size would do. It was measured at {size}"
 
 
 def _where(requirement: Requirement) -> str:
@@ -144,12 +156,12 @@ def _modes(gates: dict[str, list[str]]) -> Iterator[str]:
         yield one_line(f"    {', '.join(names)}: {', '.join(shared)}")
 
 
-def _routing(finding: Finding, key: str) -> str:
-    return finding.requirement.routings.get(key, key)
+def _routing(assessment: Assessment, key: str) -> str:
+    return assessment.requirement.routings.get(key, key)
 
 
-def _title(finding: Finding) -> str:
-    requirement, rule = finding.requirement, finding.requirement.rule
+def _title(assessment: Assessment) -> str:
+    requirement, rule = assessment.requirement, assessment.requirement.rule
     parts = [
         rule.subject,
         *(f"{name}={value}" for name, value in rule.options.items()),
@@ -157,6 +169,8 @@ def _title(finding: Finding) -> str:
         requirement.gpu,
         requirement.topology,
         requirement.model,
+        f"share at world {rule.share}" if rule.share else None,
+        count(requirement.tokens, "token") if requirement.tokens else None,
         f"world {' and '.join(map(str, rule.world))}" if rule.world else None,
     ]
     return ", ".join(part for part in parts if part)
