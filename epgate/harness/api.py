@@ -2,15 +2,15 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 from rich.console import Console
 
-from epgate.harness.commands.options import make_request
 from epgate.harness.errors import UsageError
-from epgate.harness.inputs.project import read_settings
+from epgate.harness.inputs.project import make_request, read_options
 from epgate.harness.provenance.spec import find_subject
 from epgate.harness.provenance.tracer import Tracer
 from epgate.harness.ranks import launched
@@ -21,40 +21,27 @@ from epgate.harness.run.session import Report
 AnyPath = str | os.PathLike[str]
 
 
-class Settings(TypedDict, total=False):
-    """Each is the option of `epgate run` that has its name."""
-
-    worlds: int | Sequence[int]
-    gates: str | Sequence[str]
-    routings: AnyPath | Sequence[AnyPath]
-    model: AnyPath
-    device: str
-    tokens: int
-    options: Mapping[str, Any]
-    seed: int
-    soak: int
-    timeout: float
-
-
 def run(
     *subjects: type | str,
     out: AnyPath | None = None,
     key: AnyPath | None = None,
     verbose: bool = False,
-    **settings: Unpack[Settings],
+    **options: Any,
 ) -> Report:
     """Measure subjects on real ranks, and write signed receipts. A failed gate is in the report, and is not raised.
 
-    Raises `UsageError` where the command would exit 2. `verbose` prints what the command prints.
+    `options` are those of `epgate run`. Raises `UsageError` where the command would exit 2.
     """
-    request = request_of(subjects, {**settings, "out": out, "key": key}, [Path.cwd()], "epgate.run")
+    request = request_of(subjects, {**options, "out": out, "key": key}, [Path.cwd()], "epgate.run")
     report = run_request(request, Console(highlight=False, quiet=not verbose))
+    if report.unsaved and not verbose:
+        warnings.warn(f"NOT SAVED: {report.unsaved}", stacklevel=2)
     if report.interrupted:
         raise KeyboardInterrupt
     return report
 
 
-def gate_tests(subject: type | str, **settings: Unpack[Settings]) -> Callable[[], None]:
+def gate_tests(subject: type | str, **options: Any) -> Callable[[], None]:
     """Assign this to a `test_` name in a test file, and pytest collects one test for each gate, world and routing."""
 
     # Without the plugin, pytest collects this function in their place.
@@ -63,7 +50,7 @@ def gate_tests(subject: type | str, **settings: Unpack[Settings]) -> Callable[[]
             "epgate's pytest plugin is not loaded. Install epgate, or give -p epgate.harness.pytest_plugin."
         )
 
-    vars(stand_in)["epgate_tests"] = (subject, settings)
+    vars(stand_in)["epgate_tests"] = (subject, options)
     return stand_in
 
 
@@ -74,4 +61,4 @@ def request_of(subjects: Sequence[type | str], given: Mapping[str, Any], bases: 
         raise UsageError(f"{source} starts its own ranks. Under torchrun, use `-m epgate run`.")
     names = [subject if isinstance(subject, str) else find_subject(subject).given for subject in subjects]
     stated = {name: value for name, value in given.items() if value is not None}
-    return make_request(**read_settings({**stated, "subjects": names}, bases, source))
+    return make_request(**read_options({**stated, "subjects": names}, bases, source))

@@ -10,7 +10,8 @@ from rich.console import Console
 
 import epgate
 from epgate.harness.commands import diff, identify, inspect, keygen, listing, plan, replay, run, selftest, verify
-from epgate.harness.errors import Exit, HostLost, UsageError
+from epgate.harness.errors import CannotMeasure, Exit, UsageError
+from epgate.harness.ranks import launched
 from epgate.harness.views.text import one_line, say
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -47,11 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         words.insert(0, "run")
     errors = Console(stderr=True, highlight=False)
     try:
+        if launched.world() and words[0] in ("identify", "replay", "selftest"):
+            raise UsageError(f"{words[0]} starts its own ranks on one machine. Run it without torchrun.")
         app(words, prog_name="epgate")
     except UsageError as error:
         say(errors, f"Error: {error}", "bold red")
         sys.exit(Exit.USAGE)
-    except HostLost as error:
+    except CannotMeasure as error:
         say(errors, one_line(f"Not measured, because {error}."))
         sys.exit(Exit.NOT_MEASURED)
     except BrokenPipeError:

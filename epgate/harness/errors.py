@@ -15,5 +15,5 @@ class UsageError(ValueError):
     """Bad usage or a bad input file. The message names the cause; the command prints it and exits 2."""
 
 
-class HostLost(Exception):
-    """A host ended or stopped answering, so the run cannot go on."""
+class CannotMeasure(Exception):
+    """The run cannot go on, through no fault of the subject: a host has gone, for example. The command exits 3."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from epgate.harness.pytest_bench import Bench
+    from epgate.harness.pytest_items import GateTests
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,8 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> list[pytest.Item] | None:
     if type(obj) is not FunctionType or "epgate_tests" not in vars(obj):
         return None
-    subject, settings = vars(obj)["epgate_tests"]
-    items = _bench(collector.config).collect(collector, name, subject, settings)
+    subject, options = vars(obj)["epgate_tests"]
+    items = _gate_tests(collector.config).collect(collector, name, subject, options)
     for item in items:
         for mark in vars(obj).get("pytestmark", ()):
             item.add_marker(getattr(pytest.mark, mark.name).with_args(*mark.args, **mark.kwargs))
@@ -35,14 +35,16 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
     """Under xdist, the controller hears of each worker's receipts."""
-    if written := getattr(node, "workeroutput", {}).get("epgate"):
-        _bench(node.config).written |= written
+    if output := getattr(node, "workeroutput", {}).get("epgate"):
+        _gate_tests(node.config).receipts += output["receipts"]
+        _gate_tests(node.config).paths += output["paths"]
+        _gate_tests(node.config).problems += output["problems"]
 
 
-def _bench(config: pytest.Config) -> "Bench":
-    from epgate.harness.pytest_bench import Bench
+def _gate_tests(config: pytest.Config) -> "GateTests":
+    from epgate.harness.pytest_items import GateTests
 
-    bench = config.pluginmanager.get_plugin("epgate-bench")
-    if not isinstance(bench, Bench):
-        config.pluginmanager.register(bench := Bench(config), "epgate-bench")
-    return bench
+    tests = config.pluginmanager.get_plugin("epgate-gate-tests")
+    if not isinstance(tests, GateTests):
+        config.pluginmanager.register(tests := GateTests(config), "epgate-gate-tests")
+    return tests

@@ -5,8 +5,8 @@ import pytest
 from epgate.gates.core.catalogue import GATES
 from epgate.harness.cli import main
 from epgate.harness.commands import selftest
-from epgate.harness.selftest.runner import Finding, idle_gates
-from epgate.harness.selftest.seeded import Seeded, seeded_subjects
+from epgate.harness.selftest.runner import SeededResult, idle_gates
+from epgate.harness.selftest.seeded import SeededSubject, seeded_subjects
 
 
 def test_every_fault_names_a_gate_and_says_what_it_does():
@@ -16,7 +16,10 @@ def test_every_fault_names_a_gate_and_says_what_it_does():
 
 
 def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
-    mislabelled = [Seeded("combines", "TreeSum", "", "rerun"), Seeded("combine_arithmetic", "Bf16Weights", "", None)]
+    mislabelled = [
+        SeededSubject("combines", "TreeSum", "", "rerun"),
+        SeededSubject("combine_arithmetic", "Bf16Weights", "", None),
+    ]
     monkeypatch.setattr(selftest, "seeded_subjects", lambda: mislabelled)
     with pytest.raises(SystemExit) as leaving:
         main(["selftest", "--seeds", "1", "--gates-only"])
@@ -26,6 +29,6 @@ def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
 
 
 def test_a_catch_counts_only_for_the_gate_of_its_own_kind():
-    caught = Finding(Seeded("m", "Fault", "", "shapes"), "transport", failed={"shapes": ""})
+    caught = SeededResult(SeededSubject("m", "Fault", "", "shapes"), "transport", failed={"shapes": ""})
     idle = idle_gates([caught], "cpu")
     assert "shapes (transport, combine)" not in idle and "shapes (redundant)" in idle

@@ -102,10 +102,10 @@ def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
     assert {receipt.outcome(result) for result in receipt.results} == {"not_measured"}
 
 
-def test_an_interrupt_ends_both_lanes_of_the_default_run(project):
+def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     running = project.start("run")
     supervisor = psutil.Process(running.pid)
-    wait_until(lambda: sum(bool(host.children()) for host in supervisor.children()) == 2)
+    wait_until(lambda: sum(len(keeper.children(recursive=True)) > 1 for keeper in supervisor.children()) == 2)
     started = supervisor.children(recursive=True)
     running.send_signal(signal.SIGTERM)
     code, text = project.finish(running)

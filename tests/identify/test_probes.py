@@ -8,8 +8,8 @@ import torch
 
 from epgate.gates.core.check import raw
 from epgate.gates.identify.tokens import PERIOD, probing_tokens
-from epgate.harness.identify.answers import Answers
 from epgate.harness.identify.fit import fit
+from epgate.harness.identify.outputs import Outputs
 from epgate.harness.identify.smallest import candidates
 from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
 from epgate.subjects.protocols import Geometry
@@ -29,7 +29,7 @@ def output(program, tokens, homes):
 
 def fitted(name, declared, **where):
     tokens, homes = setting(**where)
-    return fit(tokens, Answers((output(PROGRAMS[name], tokens, homes),), (0,), ()), homes, declared)
+    return fit(tokens, Outputs((output(PROGRAMS[name], tokens, homes),), (0,), ()), homes, declared)
 
 
 @pytest.mark.parametrize("inactive_slots", [True, False])

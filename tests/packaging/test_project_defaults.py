@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from epgate.harness.commands.options import make_request
 from epgate.harness.errors import UsageError
+from epgate.harness.inputs.project import make_request
 from epgate.harness.run.request import Request
 
 TABLE = '[tool.epgate]\nsubject = "moe/t.py:T"\nworld = [2.0, 4]\n\ntokens = 8.0\noption = { chunk = 4 }\n'
@@ -22,13 +22,13 @@ def pyproject(tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_reads_the_same_however_it_was_saved(pyproject, encoding):
     pyproject.write_bytes(TABLE.replace("\n", "\r\n").encode(encoding))
-    assert make_request() == Request(subjects=["moe/t.py:T"], worlds=[2, 4], tokens=8, options={"chunk": 4})
+    assert make_request() == Request(subjects=["moe/t.py:T"], worlds=[2, 4], tokens=[8], options={"chunk": 4})
 
 
 def test_the_command_line_wins_one_option_at_a_time(pyproject):
     pyproject.write_text(TABLE)
-    assert make_request(worlds=[8]) == Request(subjects=["moe/t.py:T"], worlds=[8], tokens=8, options={"chunk": 4})
-    assert make_request(subjects=["all-to-all"]) == Request(subjects=["all-to-all"], worlds=[2, 4], tokens=8)
+    assert make_request(worlds=[8]) == Request(subjects=["moe/t.py:T"], worlds=[8], tokens=[8], options={"chunk": 4})
+    assert make_request(subjects=["all-to-all"]) == Request(subjects=["all-to-all"], worlds=[2, 4], tokens=[8])
 
 
 def test_paths_start_from_the_file_and_names_stay_names(pyproject, tmp_path, monkeypatch):

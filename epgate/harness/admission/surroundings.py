@@ -68,7 +68,6 @@ def _own(device: Any) -> dict[str, Any]:
     import torch
 
     from epgate.harness.ranks import devices
-    from epgate.harness.ranks.worker import node_id
 
     try:
         found = torch.device(device)
@@ -78,4 +77,4 @@ def _own(device: Any) -> dict[str, Any]:
         return {"problem": f"nothing can be measured on the device {found}"}
     if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
         return {"problem": f"torch {torch.__version__} finds no device {found} here"}
-    return {"node": node_id(), **devices.observe(found)}
+    return {"node": devices.node_id(), **devices.observe(found)}

@@ -9,13 +9,13 @@ from rich.console import Console
 
 from epgate.harness.admission.policy_file import read_policy, read_trusted
 from epgate.harness.admission.shelf import Shelf, read_receipts
+from epgate.harness.commands.options import AsJson as AsJson
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.inputs.files import reading
 from epgate.harness.views import markdown, page, terminal
 from epgate.harness.views.summary import summarise
 
 Receipts = Annotated[list[Path], typer.Argument(metavar="RECEIPT_OR_DIR...", help="Receipts, or folders of them.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request or a job summary.")]
 Trust = Annotated[list[Path] | None, typer.Option(metavar="FILE.pub", help="Check signatures against this key.")]
 TrustPolicy = Annotated[Path | None, typer.Option(metavar="FILE", help="Check signatures against this policy's keys.")]

@@ -1,40 +1,43 @@
 """`epgate list`"""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from rich.console import Console
 
-from epgate.gates.core.catalogue import GATES, ROUTINGS
+from epgate.gates.core.catalogue import GATES, ROUTINGS, Gate
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import PRESETS
-from epgate.harness.views.text import one_line, say
+from epgate.harness.ranks import launched
+from epgate.harness.views.text import say, say_table
 from epgate.subjects.registry import BUILT_IN, DEFAULT
 
 
 def listing() -> None:
     """List the subjects and whether they can run here, the gates, the routings and the model presets."""
+    if launched.rank():
+        return
+    sections: dict[str, Sequence[tuple[str, ...]]] = {
+        "Subjects (* is in the default run)": [(name + "*" * (name in DEFAULT), *rest) for name, *rest in _subjects()],
+        "\nGates": [(gate.name, f"{gate.question} ({_applies_to(gate)})") for gate in GATES],
+        "\nRoutings": list(ROUTINGS.items()),
+        "\nPresets": [(name, "H={}, E={}, K={}, I={}".format(*model.shape)) for name, model in PRESETS.items()],
+    }
     console = Console(highlight=False)
-    say(console, "Subjects (* is in the default run)", "bold")
-    width = max(map(len, BUILT_IN)) + 3
-    for name, kind, state in _subjects():
-        say(console, one_line(f"  {name + '*' * (name in DEFAULT):<{width}}{kind:<11}{state}"))
-    say(console, "\nGates", "bold")
-    for gate in GATES:
-        only = "".join(f"; {words}" for words in (gate.feature and f"feature {gate.feature}", gate.device) if words)
-        say(console, f"  {gate.name:<20}{gate.question} ({', '.join(gate.kinds)}{only})")
-    say(console, "\nRoutings", "bold")
-    for name, meaning in ROUTINGS.items():
-        say(console, f"  {name:<20}{meaning}")
-    say(console, "\nPresets", "bold")
-    for name, model in PRESETS.items():
-        say(console, f"  {name:<20}H={model.hidden}, E={model.experts}, K={model.top_k}, I={model.intermediate}")
+    for heading, rows in sections.items():
+        say(console, heading, "bold")
+        say_table(console, [(f"  {name}", *rest) for name, *rest in rows])
+
+
+def _applies_to(gate: Gate) -> str:
+    return "; ".join(filter(None, [", ".join(gate.kinds), gate.feature and f"feature {gate.feature}", gate.device]))
 
 
 def _subjects() -> list[tuple[str, str, str]]:
     from epgate.harness.provenance.spec import parse
     from epgate.harness.ranks.cluster import Cluster
     from epgate.harness.run.probe import Probe
-    from epgate.harness.run.request import DEFAULT_TIMEOUT, DEFAULT_TOKENS
+    from epgate.harness.run.request import DEFAULT_TOKENS, Request
     from epgate.harness.run.signing import scrubbed_environment
     from epgate.subjects.protocols import Geometry
 
@@ -44,7 +47,7 @@ def _subjects() -> list[tuple[str, str, str]]:
     with closing(Cluster(scrubbed_environment())) as cluster:
         for name in BUILT_IN:
             try:
-                probe = Probe(cluster, parse(name), {}, "cpu", DEFAULT_TIMEOUT)
+                probe = Probe(cluster, parse(name), Request())
             except UsageError as error:
                 rows.append((name, "", f"cannot run here: {error}"))
                 continue

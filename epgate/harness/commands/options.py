@@ -1,39 +1,53 @@
-"""The options that `run` and `plan` share, and their defaults from `[tool.epgate]`."""
+"""Turns the fields of a `Request` into the options of a command."""
 
+import functools
+import inspect
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
 from epgate.harness.errors import UsageError
-from epgate.harness.inputs.project import project_defaults
-from epgate.harness.run.request import DEFAULT_OUT, DEFAULT_TIMEOUT, DEFAULT_TOKENS, Request
+from epgate.harness.run.request import OPTIONS, Request
+
+Command = Callable[..., None]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JUnit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML.")]
 
 
-def _option(name: str, metavar: str, text: str, default: object = False) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=default and str(default))  # type: ignore[arg-type]
+def request_options(*names: str) -> Callable[[Command], Command]:
+    """Gives a command these options, or all. It gets those that the user gave as its `**given`."""
+    types = get_type_hints(Request) | {"options": list[str]}
+
+    def parameter(name: str) -> inspect.Parameter:
+        about = OPTIONS[name].metadata
+        option = typer.Option(
+            f"--{about['flag']}", metavar=about["metavar"], help=about["help"], show_default=about["default"] or False
+        )
+        annotation = Annotated[types[name] | None, option]  # type: ignore[valid-type]
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**arguments: Any) -> None:
+            given = {name: value for name, value in arguments.items() if value not in (None, [])}
+            if "options" in given:
+                given["options"] = parse_options(given["options"])
+            command(**given)
+
+        *own, _ = inspect.signature(command, eval_str=True).parameters.values()
+        signature = inspect.Signature([*own, *map(parameter, names or OPTIONS)])
+        vars(with_options)["__signature__"] = signature
+        with_options.__annotations__ = {name: one.annotation for name, one in signature.parameters.items()}
+        return with_options
+
+    return decorate
 
 
-Subjects = Annotated[list[str] | None, _option("--subject", "NAME|FILE.py:Class|module:Class", "What to measure.")]
-Worlds = Annotated[list[int] | None, _option("--world", "N", "Ranks, from 1 to 64.", "8 and 16")]
-Gates = Annotated[list[str] | None, _option("--gate", "NAME", "Only these gates.")]
-Routings = Annotated[list[str] | None, _option("--routing", "NAME|FILE", "Only these routings, traces or load tables.")]
-Model = Annotated[str | None, _option("--model", "PRESET|config.json", "The geometry.", "a small one")]
-Device = Annotated[str | None, _option("--device", "cpu|cuda", "Where the subject runs.", "cpu")]
-Tokens = Annotated[int | None, _option("--tokens", "N", "The most tokens on a rank.", DEFAULT_TOKENS)]
-Options = Annotated[list[str] | None, _option("--option", "NAME=VALUE", "A keyword for the subject's constructor.")]
-Seed = Annotated[int | None, _option("--seed", "N", "Of every input.", "0")]
-Soak = Annotated[int | None, _option("--soak", "ROUNDS", "Further rounds for the sequence gates.")]
-Timeout = Annotated[float | None, _option("--timeout", "SECONDS", "The deadline for one case.", DEFAULT_TIMEOUT)]
-Shrink = Annotated[float | None, _option("--shrink", "SECONDS", "Time to spend cutting a failure down.", "10")]
-Out = Annotated[Path | None, _option("--out", "DIR", "Where receipts go.", DEFAULT_OUT)]
-Key = Annotated[str | None, _option("--key", "FILE", "A private key or signer URI.", "EPGATE_KEY, or a local key")]
-JUnit = Annotated[Path | None, _option("--junit", "FILE", "Also write JUnit XML.")]
-
-
-def parse_options(pairs: list[str] | None) -> dict[str, Any]:
+def parse_options(pairs: list[str]) -> dict[str, Any]:
     """A value is JSON where it reads as JSON, and otherwise text."""
 
     def finite(text: str) -> float:
@@ -42,7 +56,7 @@ def parse_options(pairs: list[str] | None) -> dict[str, Any]:
         return number
 
     options = {}
-    for pair in pairs or ():
+    for pair in pairs:
         name, equals, text = pair.partition("=")
         if not (equals and name.isidentifier()):
             raise UsageError(f"--option {pair!r} is not of the form NAME=VALUE.")
@@ -51,9 +65,3 @@ def parse_options(pairs: list[str] | None) -> dict[str, Any]:
         except ValueError:
             options[name] = text
     return options
-
-
-def make_request(**given: Any) -> Request:
-    """The command line wins over the project's defaults, one option at a time."""
-    stated = {name: value for name, value in given.items() if value is not None and value not in ([], {})}
-    return Request(**{**project_defaults(Path.cwd(), "subjects" in stated), **stated})

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from epgate.gates.core.check import show
 from epgate.gates.identify.tokens import Tokens
 from epgate.harness.identify import smallest
-from epgate.harness.identify.answers import disagreement, unlike_values
-from epgate.harness.identify.examinee import Examinee
-from epgate.harness.identify.findings import Difference, Pair, Witness
+from epgate.harness.identify.black_box import BlackBox
+from epgate.harness.identify.outputs import disagreement, unlike_values
+from epgate.harness.identify.results import Difference, PairResult, SmallestInput
 
 
 @dataclass(frozen=True)
-class Dispute:
+class SumDifference:
     """Two subjects whose sums differ, and the elements to try again alone."""
 
-    pair: Pair
-    first: Examinee
-    second: Examinee
+    pair: PairResult
+    first: BlackBox
+    second: BlackBox
     candidates: list[tuple[int, int]]
 
 
-def compare(pair: Pair, first: Examinee, second: Examinee, tokens: Tokens) -> Dispute | None:
+def compare(pair: PairResult, first: BlackBox, second: BlackBox, tokens: Tokens) -> SumDifference | None:
     """Fill `pair` in, but for its smallest input."""
     wires = first.declared.wire, second.declared.wire
     if {first.declared.kind, second.declared.kind} <= {"transport", "redundant"} or wires[0] != wires[1]:
@@ -36,10 +36,10 @@ def compare(pair: Pair, first: Examinee, second: Examinee, tokens: Tokens) -> Di
     if differs.any():
         pair.differences.append(Difference("combine", f"{int(differs.sum()):,} of {differs.numel():,} sums differ"))
     pair.agree = not pair.differences
-    return Dispute(pair, first, second, smallest.candidates(tokens, differs)) if differs.any() else None
+    return SumDifference(pair, first, second, smallest.candidates(tokens, differs)) if differs.any() else None
 
 
-def _experts_difference(first: Examinee, second: Examinee) -> str | None:
+def _experts_difference(first: BlackBox, second: BlackBox) -> str | None:
     for name, ours in first.dense.items():
         theirs = second.dense[name]
         differs = disagreement(ours, theirs)
@@ -54,12 +54,12 @@ def _experts_difference(first: Examinee, second: Examinee) -> str | None:
     return None
 
 
-def settle(dispute: Dispute, tokens: Tokens, tried: list[tuple[int, int]]) -> Witness | None:
+def smallest_input(difference: SumDifference, tokens: Tokens, tried: list[tuple[int, int]]) -> SmallestInput | None:
     """The first candidate on which both really differed when given it alone. Their `alone` follow `tried`."""
-    first, second = dispute.first, dispute.second
-    for token, column in dispute.candidates if first.sound and second.sound else ():
+    first, second = difference.first, difference.second
+    for token, column in difference.candidates if first.answered and second.answered else ():
         if outputs := unlike_values(first.alone, second.alone, tried.index((token, column)), column):
             return smallest.witness(tokens, token, column, outputs, confirmed=True)
-    token, column = dispute.candidates[0]
+    token, column = difference.candidates[0]
     outputs = unlike_values(first.sums, second.sums, token, column)
     return smallest.witness(tokens, token, column, outputs, confirmed=False) if outputs else None

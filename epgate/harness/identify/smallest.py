@@ -5,7 +5,7 @@ from torch import Tensor
 
 from epgate.gates.core.check import show
 from epgate.gates.identify.tokens import Tokens
-from epgate.harness.identify.findings import Number, Output, Slot, Witness
+from epgate.harness.identify.results import Number, Output, Slot, SmallestInput
 
 MOST_CANDIDATES = 3
 
@@ -28,10 +28,12 @@ def candidates(tokens: Tokens, differs: Tensor) -> list[tuple[int, int]]:
     return found
 
 
-def witness(tokens: Tokens, token: int, column: int, outputs: list[tuple[int, Tensor]], confirmed: bool) -> Witness:
+def witness(
+    tokens: Tokens, token: int, column: int, outputs: list[tuple[int, Tensor]], confirmed: bool
+) -> SmallestInput:
     terms = tokens.terms[token, :, column % tokens.terms.shape[2]]
     slots = [
         Slot(slot, int(tokens.ids[token, slot]), number(tokens.weights[token, slot]), number(terms[slot]))
         for slot in tokens.active[token].nonzero().flatten().tolist()
     ]
-    return Witness(column, slots, [Output(rank, number(value)) for rank, value in outputs], confirmed)
+    return SmallestInput(column, slots, [Output(rank, number(value)) for rank, value in outputs], confirmed)

@@ -1,10 +1,10 @@
-"""The findings of `identify`, in words."""
+"""The results of `identify`, in words."""
 
 from collections.abc import Iterator
 
 from rich.console import Console
 
-from epgate.harness.identify.findings import Arithmetic, Findings, Number, Pair, Subject, Witness
+from epgate.harness.identify.results import Arithmetic, Identification, Number, PairResult, SmallestInput, SubjectResult
 from epgate.harness.views.text import COLOURS, count, one_line, quoted, say
 
 _MOST_PROGRAMS = 4
@@ -12,19 +12,19 @@ _VARIES = {"rank": "the rank that sends a token", "batch": "a token's batch, its
 _STAGES = {"dispatch": "the rows sent", "experts": "the experts' GEMMs", "combine": "the sum over slots"}
 
 
-def show(findings: Findings, console: Console) -> None:
-    sizes = findings.geometry
+def show(results: Identification, console: Console) -> None:
+    sizes = results.geometry
     shape = f"H={sizes.hidden}, E={sizes.experts}, K={sizes.top_k}, I={sizes.intermediate}"
-    say(console, f"{shape}, world {findings.world}, on {findings.device}")
-    for note in findings.notes:
+    say(console, f"{shape}, world {results.world}, on {results.device}")
+    for note in results.notes:
         say(console, note)
-    for subject in findings.subjects:
+    for subject in results.subjects:
         _show_subject(subject, console)
-    for pair in findings.pairs:
+    for pair in results.pairs:
         _show_pair(pair, console)
 
 
-def _show_subject(subject: Subject, console: Console) -> None:
+def _show_subject(subject: SubjectResult, console: Console) -> None:
     claim = f" ({subject.kind}, declares {subject.declared})" if subject.kind else ""
     say(console, "\n" + one_line(subject.subject) + claim, "bold")
     if subject.arithmetic:
@@ -63,7 +63,7 @@ def _arithmetic(found: Arithmetic) -> Iterator[str]:
         yield f"That is reduction = {names}" + (", as declared." if found.as_declared else ".")
 
 
-def _show_pair(pair: Pair, console: Console) -> None:
+def _show_pair(pair: PairResult, console: Console) -> None:
     names = one_line(" and ".join(pair.subjects))
     if pair.agree is None:
         say(console, f"\n{names}: not compared", COLOURS["not_measured"])
@@ -78,7 +78,7 @@ def _show_pair(pair: Pair, console: Console) -> None:
         say(console, one_line(f"  {line}"))
 
 
-def _witness(witness: Witness, names: list[str]) -> Iterator[str]:
+def _witness(witness: SmallestInput, names: list[str]) -> Iterator[str]:
     size = f"one token, {count(len(witness.slots), 'active slot')}, column {witness.column}"
     if witness.confirmed:
         yield f"Smallest input, run on both: {size}"

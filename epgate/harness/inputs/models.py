@@ -26,6 +26,8 @@ class Model:
         return self.hidden, self.experts, self.top_k, self.intermediate
 
 
+DEFAULT_MODEL = Model("default", hidden=128, experts=64, top_k=8, intermediate=32)
+
 # Routed experts only, each with its other names.
 _KNOWN = (
     (Model("dbrx", 6144, 16, 4, 10752), ()),

@@ -1,46 +1,31 @@
-"""A run's settings from outside the command line: `[tool.epgate]`, or the keywords of the Python API."""
+"""A run's options from outside the command line: `[tool.epgate]`, or the keywords of the Python API."""
 
 import os
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.provenance.places import find_module
-from epgate.receipts.policy import Whole, unknown
+from epgate.harness.run.request import OPTIONS, Request
+from epgate.receipts.policy import unknown
 
-T = TypeVar("T")
-_Many = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple | range) else [value])]
-_Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+# An option goes by its field's name, or by its flag.
+_SPELLINGS = {spelling: name for name, option in OPTIONS.items() for spelling in (name, option.metadata["flag"])}
 
 
-class _Settings(BaseModel):
-    """Named as in a Request, or as the command's options. Only those that are given are passed on."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, populate_by_name=True)
-
-    subjects: _Many[_Text] = Field([], alias="subject")
-    worlds: _Many[Whole] = Field([], alias="world")
-    gates: _Many[str] = Field([], alias="gate")
-    routings: _Many[_Text] = Field([], alias="routing")
-    options: dict[str, JsonValue] = Field({}, alias="option")
-    model: _Text = ""
-    device: str = ""
-    tokens: Whole = 0
-    seed: Whole = 0
-    soak: Whole = 0
-    timeout: float = 0
-    shrink: float = 0
-    out: _Text = ""
-    key: _Text = ""
+def make_request(**given: Any) -> Request:
+    """The request for some options, with the project's defaults for the others."""
+    stated = {name: value for name, value in given.items() if value not in (None, [], {})}
+    return Request(**{**project_defaults(Path.cwd(), "subjects" in stated), **stated})
 
 
 def project_defaults(folder: Path, other_subjects: bool = False) -> dict[str, Any]:
-    """From the nearest pyproject.toml. Options belong to the project's subjects, so they go with `other_subjects`."""
+    """The options in the nearest pyproject.toml. Its `options` are for its own subjects, not for other ones."""
     path = next((file for up in (folder, *folder.parents) if (file := up / "pyproject.toml").is_file()), None)
     if path is None:
         return {}
@@ -52,30 +37,28 @@ def project_defaults(folder: Path, other_subjects: bool = False) -> dict[str, An
             tools = tomllib.loads(decode(read_bytes(path, MIB))).get("tool")
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise UsageError(f"it is not valid TOML: {error}") from None
-        found = read_settings(
-            tools.get("epgate", {}) if isinstance(tools, dict) else {}, [path.parent], "[tool.epgate]"
-        )
+        found = read_options(tools.get("epgate", {}) if isinstance(tools, dict) else {}, [path.parent], "[tool.epgate]")
     if other_subjects:
         found.pop("options", None)
     return found
 
 
-def read_settings(given: object, bases: Sequence[Path], source: str) -> dict[str, Any]:
-    """As fields of a Request. A relative path starts from the first of `bases` that has it."""
-    try:
-        found = _Settings.model_validate(given).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        if not problem["loc"]:
-            raise UsageError(f"{source} must be a table.") from None
-        key = str(problem["loc"][0])
-        if problem["type"] != "extra_forbidden":
-            cause = f"{key} = {problem['input']!r:.60}: {problem['msg'].removeprefix('Value error, ')}"
-        elif key in _Settings.model_fields:
-            cause = f"give {key} or {_Settings.model_fields[key].alias}, not both"
-        else:
-            cause = unknown("key", key, list(_Settings.model_fields))
-        raise UsageError(f"{source}: {cause}.") from None
+def read_options(given: object, bases: Sequence[Path], source: str) -> dict[str, Any]:
+    """The given options as fields of a Request. A relative path starts from the first of `bases` that has it."""
+    if not isinstance(given, dict):
+        raise UsageError(f"{source} must be a table.")
+    found: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := _SPELLINGS.get(key)) is None:
+            raise UsageError(f"{source}: {unknown('key', key, list(OPTIONS))}.")
+        if name in found:
+            raise UsageError(f"{source}: give {name} or {OPTIONS[name].metadata['flag']}, not both.")
+        try:
+            found[name] = TypeAdapter(Request.__annotations__[name]).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{source}: {key} = {problem['input']!r:.60}: {cause}.") from None
     for name, locate in (("subjects", _subject), ("routings", _file)):
         if name in found:
             found[name] = [locate(text, bases) for text in found[name]]

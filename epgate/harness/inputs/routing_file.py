@@ -13,7 +13,7 @@ import numpy as np
 from epgate.gates.core.case import RoutingSample
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, parse_json, read_bytes, reading
-from epgate.harness.inputs.routing_forms import Collector, Ints
+from epgate.harness.inputs.routing_forms import Ints, RoutingParser
 from epgate.harness.inputs.tensor_files import MAX_BYTES, SUFFIXES, load_tensors
 
 # Parsed JSON takes many times its size in memory. JSON Lines is parsed a line at a time.
@@ -29,7 +29,7 @@ class RoutingFile:
     remark: str = ""
 
     def draws(self, tokens: int, most: int) -> tuple[tuple[RoutingSample, ...], str]:
-        """At most `most` draws of at most `tokens` tokens, and a sentence on how much of the file they are."""
+        """At most `most` draws of `tokens` tokens each, and a sentence on how much of the file they are."""
         if tokens < 1 or most < 1:
             raise ValueError(f"tokens and most must be positive, not {tokens} and {most}")
         if not self.is_trace:
@@ -47,7 +47,10 @@ class RoutingFile:
             f"replayed {taken:,} of the trace's {total:,} tokens, from {len({layer for layer, _ in chosen})} of its "
             f"{len(self.layers)} layers{self.remark}" + (", including the most skewed slice" if taken < total else "")
         )
-        return tuple(RoutingSample(self.name, number, ids=ids.tolist()) for number, ids in enumerate(slices)), sentence
+        if short := sum(len(ids) < tokens for ids in slices):
+            sentence += f"; {short} of {len(slices)} slices were short, and were repeated to fill {tokens:,} tokens"
+        filled = (np.resize(ids, (tokens, ids.shape[1])).tolist() for ids in slices)
+        return tuple(RoutingSample(self.name, number, ids=ids) for number, ids in enumerate(filled)), sentence
 
 
 def _busiest(ids: Ints) -> float:
@@ -77,7 +80,7 @@ def read_routing(path: Path, experts: int, top_k: int) -> RoutingFile:
     """The file's routing, if it is a model's with these experts and this top-k."""
     with reading(path):
         data = read_bytes(path, MAX_BYTES)
-        found = Collector(experts, top_k)
+        found = RoutingParser(experts, top_k)
         try:
             _collect(found, data, path)
         except RecursionError:
@@ -88,7 +91,7 @@ def read_routing(path: Path, experts: int, top_k: int) -> RoutingFile:
     return RoutingFile(path.name, hashlib.sha256(data).hexdigest(), bool(found.is_trace), layers, found.remark)
 
 
-def _collect(found: Collector, data: bytes, path: Path) -> None:
+def _collect(found: RoutingParser, data: bytes, path: Path) -> None:
     if data.startswith(b"\x1f\x8b") and path.suffix.lower() not in SUFFIXES:
         data, path = _gunzip(data), path.with_suffix("")
     suffix = path.suffix.lower()

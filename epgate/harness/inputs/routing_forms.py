@@ -35,7 +35,7 @@ class _Rows:
     sources: "array[int]" = field(default_factory=lambda: array("q"))
 
 
-class Collector:
+class RoutingParser:
     """Takes a file's records or its one document, then gives its layers."""
 
     def __init__(self, experts: int, top_k: int) -> None:

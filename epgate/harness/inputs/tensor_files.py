@@ -31,18 +31,9 @@ def _numpy(data: bytes) -> Any:
 
 
 def _safetensors(data: bytes) -> Any:
-    from safetensors import deserialize
+    from safetensors.torch import load  # NumPy has no BF16
 
-    types = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "BOOL": "?"}
-    types |= {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
-    arrays = {}
-    for name, tensor in deserialize(data):  # type: ignore[no-untyped-call]
-        if tensor["dtype"] == "BF16":  # numpy has no such type: it is the upper half of an FP32
-            flat = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-        else:
-            flat = np.frombuffer(tensor["data"], types[tensor["dtype"]])
-        arrays[name] = flat.reshape(tensor["shape"])
-    return arrays
+    return _as_numpy(load(data))
 
 
 def _torch(data: bytes) -> Any:
@@ -55,6 +46,12 @@ def _torch(data: bytes) -> Any:
             "the file is damaged, or holds pickled objects other than tensors, lists and dicts, which could run code; "
             "save plain tensors, or use .safetensors"
         ) from None
+    return _as_numpy(loaded)
+
+
+def _as_numpy(loaded: Any) -> Any:
+    import torch
+
     budget = MAX_VALUES
 
     def plain(value: Any) -> Any:

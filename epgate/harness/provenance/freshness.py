@@ -6,11 +6,11 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from epgate.harness.inputs.models import DEFAULT_MODEL
 from epgate.harness.provenance import libraries
 from epgate.harness.provenance.code import suite_digest
 from epgate.harness.provenance.places import PACKAGE, find_module, module_files, sha256_if_there
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.harness.run.plan import DEFAULT_MODEL
 from epgate.receipts.requirement import Evidence
 from epgate.receipts.schema import Code, Receipt, SourceFile
 from epgate.subjects.registry import BUILT_IN

@@ -1,4 +1,4 @@
-"""The fork server. It imports torch once, forks ranks from itself and relays their messages.
+"""A host: the fork server that imports torch once, forks ranks from itself and relays their messages.
 
 It starts without the signing key, and never imports a subject or touches a GPU. When its supervisor goes, for
 any reason, it ends every process below it.
@@ -12,8 +12,6 @@ import os
 import selectors
 import signal
 import socket
-import sys
-import tempfile
 import time
 import traceback
 from dataclasses import dataclass
@@ -23,26 +21,28 @@ from typing import NoReturn
 import psutil
 
 from epgate.harness.errors import Exit
-from epgate.harness.ranks import launched, process, worker
-from epgate.harness.ranks.channel import Channel, Closed, Message
+from epgate.harness.provenance.code import suite_digest
+from epgate.harness.ranks import compilers, devices, launched, process, worker
+from epgate.harness.ranks import messages as m
+from epgate.harness.ranks.channel import Channel, Closed
 
 _TAIL_BYTES = 1500
 _STACK_SECONDS = 0.5
 
 
 @dataclass
-class Child:
+class RankProcess:
     pid: int
     channel: Channel
     log: Path
     stack: Path
-    ended: bool = False
+    exited: bool = False
 
 
 class Host:
     def __init__(self, supervisor: Channel, scratch: Path) -> None:
         self.supervisor, self.scratch = supervisor, scratch
-        self.children: dict[int, Child] = {}
+        self.ranks: dict[int, RankProcess] = {}
         self.selector = selectors.DefaultSelector()
         self.selector.register(supervisor, selectors.EVENT_READ)
 
@@ -52,17 +52,45 @@ class Host:
                 if key.fileobj is not self.supervisor:
                     self._relay(key.data)
                     continue
-                for order in self.supervisor.read():
-                    if order["op"] == "exit":
-                        return int(order["code"])
-                    getattr(self, order["op"])(order)
+                for message in self.supervisor.read():
+                    if isinstance(message, m.Shutdown):
+                        return message.code
+                    if isinstance(message, m.Order):
+                        self._forward(message)
+                    else:
+                        self.supervisor.send(self._answer(message))
             self._reap()
 
-    def spawn(self, order: Message) -> None:
-        for module in order["preload"]:
+    def stop_ranks(self) -> None:
+        for child in self.ranks.values():
+            self._disconnect(child)
+        self.ranks.clear()
+        process.end_descendants()
+
+    def _answer(self, message: m.Message) -> m.Message:
+        match message:
+            case m.DescribeHost():
+                versions = devices.environment("cpu")
+                software = {name: versions[name] for name in ("python", "torch")} | {"epgate": suite_digest()[:12]}
+                return m.HostInfo(node=devices.node_id(), software=software)
+            case m.ReportActivity():
+                return _activity()
+            case m.DumpStacks():
+                return self._stacks(message.ranks)
+            case m.StartRanks():
+                self.stop_ranks()
+                self._start_ranks(message)
+            case m.StopRanks():
+                self.stop_ranks()
+            case _:
+                raise TypeError(f"a host cannot answer {type(message).__name__}")
+        return m.Done()
+
+    def _start_ranks(self, request: m.StartRanks) -> None:
+        for module in request.preload:
             importlib.import_module(module)
         gc.freeze()  # the ranks then share these pages
-        for rank in order["ranks"]:
+        for rank in request.ranks:
             ours, theirs = socket.socketpair()
             log, stack = (self.scratch / f"{rank}.{suffix}" for suffix in ("log", "stack"))
             log.write_bytes(b"")
@@ -71,50 +99,27 @@ class Host:
                 ours.close()
                 self._become_rank(Channel(theirs), rank, log, stack)
             theirs.close()
-            self.children[rank] = Child(pid, Channel(ours), log, stack)
-            self.selector.register(self.children[rank].channel, selectors.EVENT_READ, rank)
+            self.ranks[rank] = RankProcess(pid, Channel(ours), log, stack)
+            self.selector.register(self.ranks[rank].channel, selectors.EVENT_READ, rank)
 
-    def tell(self, order: Message) -> None:
-        for child in self.children.values():
-            with contextlib.suppress(Closed):  # its end is reported by `_reap`
-                child.channel.send(order["message"])
+    def _forward(self, order: m.Order) -> None:
+        for child in self.ranks.values():
+            with contextlib.suppress(Closed):  # `_reap` reports its end
+                child.channel.send(order)
 
-    def stacks(self, order: Message) -> None:
-        waiting = {rank: self.children[rank] for rank in order["ranks"] if rank in self.children}
-        living = [child for child in waiting.values() if not child.ended]
+    def _stacks(self, ranks: list[int]) -> m.Stacks:
+        asked = {rank: self.ranks[rank] for rank in ranks if rank in self.ranks}
+        living = [child for child in asked.values() if not child.exited]
         for child in living:
             os.kill(child.pid, signal.SIGUSR2)
         end = time.monotonic() + _STACK_SECONDS + 0.05 * len(living)
         while time.monotonic() < end and not all(child.stack.stat().st_size for child in living):
             time.sleep(0.01)
         time.sleep(0.02)
-        found = {rank: {"stack": _text(child.stack, 0), "log": _tail(child.log)} for rank, child in waiting.items()}
-        self.supervisor.send({"answer": found})
-
-    def cpu_seconds(self, order: Message) -> None:
-        total = 0.0
-        for descendant in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                total += sum(descendant.cpu_times()[:2])
-        self.supervisor.send({"answer": total})
-
-    def stop(self, order: Message) -> None:
-        self.end_descendants()
-        self.supervisor.send({"answer": None})
-
-    def end_descendants(self) -> None:
-        for child in self.children.values():
-            self._forget(child)
-        self.children.clear()
-        end = time.monotonic() + 30
-        while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < end:
-            for descendant in descendants:
-                with contextlib.suppress(psutil.Error):
-                    descendant.kill()
-            time.sleep(0.005)
-            with contextlib.suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
+        dumps = {rank: m.RankDump(stack=_text(child.stack, 0), log=_tail(child.log)) for rank, child in asked.items()}
+        for child in living:
+            os.truncate(child.stack, 0)  # a rank that was only compiling may be asked again
+        return m.Stacks(dumps=dumps)
 
     def _become_rank(self, channel: Channel, rank: int, log: Path, stack: Path) -> NoReturn:
         code = 1
@@ -125,7 +130,7 @@ class Host:
             for number in process.STOPS:
                 signal.signal(number, signal.SIG_DFL)
             self.selector.close()
-            for other in (self.supervisor, *(child.channel for child in self.children.values())):
+            for other in (self.supervisor, *(child.channel for child in self.ranks.values())):
                 other.close()
             # What a subject prints stays out of the terminal, and is shown if its rank dies.
             output = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -141,36 +146,41 @@ class Host:
         finally:
             os._exit(code)
 
-    def _relay(self, rank: int) -> bool:
-        child = self.children.get(rank)
+    def _relay(self, rank: int) -> None:
+        child = self.ranks.get(rank)
         if child is None or child.channel.fileno() < 0:
-            return False
+            return
         try:
-            messages = child.channel.read()
+            events = child.channel.read()
         except Closed:
-            self._forget(child)
-            return False
-        for message in messages:
-            self.supervisor.send({"rank": rank, **message})
-        return True
+            self._disconnect(child)
+            return
+        for event in events:
+            if isinstance(event, m.RankEvent):
+                event.rank = rank
+                self.supervisor.send(event)
 
-    def _forget(self, child: Child) -> None:
+    def _disconnect(self, child: RankProcess) -> None:
         if child.channel.fileno() >= 0:
             self.selector.unregister(child.channel)
             child.channel.close()
 
     def _reap(self) -> None:
-        while self.children:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                return
-            if not pid:
-                return
-            for rank, child in self.children.items():
-                if child.pid == pid:
-                    child.ended = True
-                    self.supervisor.send({"rank": rank, "ended": os.waitstatus_to_exitcode(status)})
+        with contextlib.suppress(ChildProcessError):
+            while self.ranks and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for rank, child in self.ranks.items():
+                    if child.pid == ended[0]:
+                        child.exited = True
+                        self.supervisor.send(m.Exited(rank=rank, code=os.waitstatus_to_exitcode(ended[1])))
+
+
+def _activity() -> m.Activity:
+    seconds, compiling = 0.0, False
+    for descendant in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(descendant.cpu_times()[:2])
+            compiling |= compilers.is_compiler(descendant.name()) and descendant.status() != psutil.STATUS_ZOMBIE
+    return m.Activity(cpu_seconds=seconds, compiling=compiling)
 
 
 def _text(path: Path, start: int) -> str:
@@ -184,27 +194,20 @@ def _tail(path: Path) -> str:
 
 
 def _leave(number: int, frame: object) -> NoReturn:
-    raise Closed(signal.Signals(number).name)
+    raise SystemExit(Exit.NOT_MEASURED)
 
 
-def main() -> int:
-    """The argument is the supervisor's socket; without one, the supervisor is found through torchrun's store."""
-    supervisor = Channel(socket.socket(fileno=int(sys.argv[1]))) if sys.argv[1:] else launched.join()
+def main(connection: int | None, scratch: Path) -> int:
+    supervisor = launched.connect_to_supervisor() if connection is None else Channel(socket.socket(fileno=connection))
     process.adopt_orphans()
-    with tempfile.TemporaryDirectory(prefix="epgate-host-") as scratch:
-        host = Host(supervisor, Path(scratch))
-        try:
-            for number in process.STOPS:
-                signal.signal(number, _leave)
-            supervisor.send({"answer": worker.node_id()})
-            return host.serve()
-        except Closed:
-            return Exit.NOT_MEASURED
-        finally:
-            for number in process.STOPS:
-                signal.signal(number, signal.SIG_IGN)
-            host.end_descendants()
-
-
-if __name__ == "__main__":
-    os._exit(main())  # tearing torch down takes longer than all of a small run
+    host = Host(supervisor, scratch)
+    try:
+        for number in process.STOPS:
+            signal.signal(number, _leave)
+        return host.serve()
+    except (Closed, SystemExit):
+        return Exit.NOT_MEASURED
+    finally:
+        for number in process.STOPS:
+            signal.signal(number, signal.SIG_IGN)
+        host.stop_ranks()

@@ -29,19 +29,30 @@ def rank() -> int:
     return int(os.environ["RANK"]) if world() else 0
 
 
-def own_address() -> tuple[socket.AddressFamily, str]:
-    """This node's address on the route to the master: loopback where the whole job is on one node."""
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        return socket.AF_INET, "127.0.0.1"
-    found = socket.getaddrinfo(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)
-    family, _, _, _, master = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+def route_to(host: str) -> tuple[str, str]:
+    """This node's address on the route to `host`, and that host's address."""
+    found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    family, _, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(master)  # picks a route, and sends nothing
-        return family, probe.getsockname()[0]
+        probe.connect(target)  # picks a route, and sends nothing
+        return probe.getsockname()[0], str(target[0])
 
 
-def on_loopback() -> bool:
-    return ipaddress.ip_address(own_address()[1]).is_loopback
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _supervisor_address(store: Any, key: str) -> str:
+    """An address of this node that the other nodes reach: loopback where the whole job is on one."""
+    size = int(os.environ["WORLD_SIZE"])
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        return "127.0.0.1"
+    own, _ = route_to(os.environ["MASTER_ADDR"])
+    if not is_loopback(own):
+        return own
+    # Debian and Ubuntu resolve a machine's own name to 127.0.1.1, so ask what it means on the other nodes.
+    seen = (store.get(f"{key}/master/{other}").decode() for other in range(1, size))
+    return next((address for address in seen if not is_loopback(address)), own)
 
 
 def _store() -> tuple[Any, str]:
@@ -51,11 +62,12 @@ def _store() -> tuple[Any, str]:
     return store, _KEY.format(attempt=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
 
 
-def gather(others: int) -> tuple[Any, list[Channel]]:
-    """Rank 0: wait for the other ranks' hosts. The store is returned because it must outlive the run."""
+def accept_hosts(others: int) -> tuple[Any, str, list[Channel]]:
+    """On rank 0: the store, which must outlive the run, this node's address, and the other ranks' hosts."""
     store, key = _store()
     token = secrets.token_hex(16)
-    family, address = own_address()
+    address = _supervisor_address(store, key)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     hosts: dict[int, Channel] = {}
     with socket.create_server((address, 0), family=family, backlog=others + 1) as server:
         store.set(key, json.dumps([address, server.getsockname()[1], token]))
@@ -69,7 +81,7 @@ def gather(others: int) -> tuple[Any, list[Channel]]:
                 raise Closed(f"ranks {missing} did not join within {JOIN_SECONDS} s") from None
             if (joined := _greeting(connection, token)) is not None:
                 hosts[joined] = Channel(connection)
-    return store, [hosts[number] for number in sorted(hosts)]
+    return store, address, [hosts[number] for number in sorted(hosts)]
 
 
 def _greeting(connection: socket.socket, token: str) -> int | None:
@@ -85,9 +97,9 @@ def _greeting(connection: socket.socket, token: str) -> int | None:
     return None
 
 
-def join() -> Channel:
-    """Any other rank's host: connect to the supervisor."""
+def connect_to_supervisor() -> Channel:
     store, key = _store()
+    store.set(f"{key}/master/{rank()}", route_to(os.environ["MASTER_ADDR"])[1])
     address, port, token = json.loads(store.get(key))
     connection = socket.create_connection((address, port), timeout=JOIN_SECONDS)
     connection.sendall(f"{token} {rank()}\n".encode())

@@ -5,6 +5,9 @@ import ctypes
 import os
 import signal
 import sys
+import time
+
+import psutil
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -21,19 +24,31 @@ def end_with_parent(how: signal.Signals) -> None:
 
 
 def adopt_orphans() -> None:
-    """Whatever a subject starts stays a descendant of this process, even if it detaches."""
+    """Keeps whatever a subject starts a descendant of this process, even if it detaches."""
     _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def end_descendants() -> None:
+    end = time.monotonic() + 30
+    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < end:
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
+        time.sleep(0.005)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
 def run_in_long_turns() -> None:
-    """A waking rank then lets the running one finish. With more ranks than cores, gloo spins much less."""
+    """Has a waking rank let the running one finish. With more ranks than cores, gloo spins much less."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_to_one_core(rank: int, ranks: int) -> None:
-    """Where ranks far outnumber cores. A rank's threads then wake each other cheaply, which saves a quarter."""
+    """Pins a rank where ranks far outnumber cores, so that its threads wake each other cheaply."""
     if sys.platform == "linux" and ranks >= 2 * len(cores := sorted(os.sched_getaffinity(0))):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, {cores[rank % len(cores)]})

@@ -14,7 +14,7 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 def _keep(frames: list[tuple[str, int, str]]) -> list[str]:
-    """Outermost first: what lies below epgate's last frame, or that frame itself."""
+    """The frames below epgate's last one, outermost first, or else that frame itself."""
     ours = [at for at, (file, _, _) in enumerate(frames) if file.startswith(_OURS) and not file.endswith("worker.py")]
     below = frames[min(ours[-1] + 1, len(frames) - 1) :] if ours else frames
     below = [frame for frame in below if not frame[0].startswith(("<frozen", _OURS[0]))] or below
@@ -30,14 +30,14 @@ def trace_of(error: BaseException) -> list[str]:
 
 
 def parse_dump(text: str) -> list[str]:
-    """From faulthandler's text. The main thread comes last in it, and each thread's frames innermost first."""
+    """The main thread's stack in faulthandler's text. That thread comes last, its innermost frame first."""
     threads = [_FRAME.findall(part) for part in text.split("(most recent call first):")]
     main: list[tuple[str, str, str]] = next((frames for frames in reversed(threads) if frames), [])
     return _keep([(file, int(line), function) for file, line, function in reversed(main)])
 
 
 def waits_for_peers(stack: Sequence[str]) -> bool:
-    """Whether it ends in a collective, or in the wait for a message."""
+    """Whether the stack ends in a collective, or in the wait for a message."""
     if not (stack and (frame := re.fullmatch(r"(.*):(\d+) in .*", stack[-1]))):
         return False
     return "torch/distributed" in frame[1] or ".wait()" in linecache.getline(frame[1], int(frame[2]))

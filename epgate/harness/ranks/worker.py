@@ -1,39 +1,31 @@
-"""A rank: the only kind of process that loads a subject. It does as it is told, and replies once to each order."""
+"""A rank: the only kind of process that loads a subject. It replies once to each order."""
 
+import contextlib
 import faulthandler
-import hashlib
 import importlib
 import os
-import socket
 import sys
+import time
 import traceback
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch.fx.experimental.symbolic_shapes  # the first backward imports this, which takes a second in each rank
 
-from epgate.gates.core.case import Case
 from epgate.gates.core.context import Abandoned, NotMeasured, RankContext, SubjectError
 from epgate.harness.errors import UsageError
-from epgate.harness.provenance.spec import SubjectSpec, load
+from epgate.harness.provenance.spec import load
 from epgate.harness.provenance.tracer import Tracer
 from epgate.harness.ranks import devices
-from epgate.harness.ranks.channel import Channel, Closed, Message
+from epgate.harness.ranks import messages as m
+from epgate.harness.ranks.channel import Channel, Closed
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.ranks.stacks import trace_of
 from epgate.subjects.declaration import DISTRIBUTED
-from epgate.subjects.protocols import Geometry
 
-_MOST_FINDINGS = 3
-
-
-def node_id() -> str:
-    """The same for all processes of one running machine, whatever they were told."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return hashlib.sha256(boot.read_bytes() if boot.exists() else socket.gethostname().encode()).hexdigest()[:16]
+_MOST_MISMATCHES = 3
+_ROUND_REPORT_SECONDS = 0.25  # rounds that follow each other more closely are reported as one
 
 
 class Worker:
@@ -41,53 +33,71 @@ class Worker:
         self.channel, self.rank = channel, rank
         self.tracer = Tracer()
         self.world, self.group, self.device = 1, None, torch.device("cpu")
-        self.trial: RankContext | None = None
+        self.context: RankContext | None = None
+        self._last_round = 0.0
 
-    def prepare(self, order: Message) -> Message:
-        """Take a device. This comes before the import, because libraries read their settings then."""
-        self.world = len(order["nodes"])
-        self.device = devices.choose(order["device"], self.rank, order["nodes"], order["rendezvous"]["loopback"])
-        if order["backend"]:
-            self.group = devices.join(order["rendezvous"], order["backend"], self.rank, self.world, self.device)
-        return {"node": node_id(), "backend": self.group and dist.get_backend(), **devices.observe(self.device)}
+    def carry_out(self, order: m.Message) -> m.Reply:
+        match order:
+            case m.ChooseDevice():
+                self.world, self.device = len(order.nodes), devices.choose(order.device, self.rank, order.nodes)
+                return m.Placement(node=devices.node_id(), **devices.observe(self.device))
+            case m.JoinGroup():
+                return self._join(order)
+            case m.DescribeMachine():
+                return m.Machine(environment=devices.environment(order.device))
+            case m.ReportGpuMemory():
+                return m.GpuMemory(free=devices.free_gpu_memory())
+            case m.LoadSubject():
+                return self._load(order)
+            case m.CheckAvailable():
+                return m.Availability(obstacle=self._obstacle(order))
+            case m.RunCase():
+                return self._run_case(order)
+            case m.Recover():
+                return self._recover()
+            case m.TearDown():
+                return self._tear_down()
+        raise TypeError(f"a rank cannot carry out {type(order).__name__}")
 
-    def load(self, order: Message) -> Message:
-        self.options = order["options"]
+    def _join(self, order: m.JoinGroup) -> m.Joined:
+        devices.choose_interface(order.rendezvous.supervisor)
+        note = devices.set_up_nccl(self.rank, self.device, order.shared_gpu) if self.device.type == "cuda" else None
+        if order.backend:
+            self.group = devices.join(order.rendezvous, order.backend, self.rank, self.world, self.device)
+        return m.Joined(note=note if order.backend == "nccl" else None)
+
+    def _load(self, order: m.LoadSubject) -> m.Loaded:
+        self.options = order.options
         try:
-            self.subject_class: Any = load(SubjectSpec(**order["spec"]))
+            self.subject_class: Any = load(order.spec)
             self.declared = declaration_of(self.subject_class, self.options)
         except UsageError as error:
-            return {"left": "unusable", "error": str(error)}
+            return m.Loaded(interruption=m.Interruption(cause="bad_subject", error=str(error)))
         except BaseException as error:
-            raised = _raised(SubjectError("setup", error))
-            return {**raised, "left": "unimportable"} if isinstance(error, Exception) else raised
+            interruption = _raised(SubjectError("setup", error))
+            if isinstance(error, Exception):
+                interruption.cause = "import_error"
+            return m.Loaded(interruption=interruption)
         # Where only the gate uses the group, NCCL would add nothing but kernels that spin on a shared GPU.
         gloo = getattr(self.subject_class, "backend", None) == "gloo" or self.declared.kind not in DISTRIBUTED
-        return {
-            "declared": self.declared.model_dump(mode="json", exclude_defaults=True),
-            "backend": "gloo" if gloo else None,
-        }
+        return m.Loaded(declared=self.declared, backend="gloo" if gloo else None)
 
-    def describe(self, order: Message) -> Message:
-        return {"environment": devices.environment(order["device"])}
-
-    def obstacle(self, order: Message) -> Message:
-        """Why the subject cannot be measured here in this setting, if it cannot."""
+    def _obstacle(self, order: m.CheckAvailable) -> str | None:
         reason = None
         if callable(unavailable := getattr(self.subject_class, "unavailable", None)):
             try:
-                reason = unavailable(order["device"], order["world"], Geometry(**order["geometry"]))
+                reason = unavailable(order.device, order.world, order.geometry)
             except Exception as error:
                 reason = f"its unavailable() raised {type(error).__name__}: {error}"
-        if not reason and order["device"] == "cuda" and not torch.cuda.is_available():
+        if not reason and order.device == "cuda" and not torch.cuda.is_available():
             reason = f"torch {torch.__version__} finds no CUDA device here"
-        return {"reason": str(reason) if reason else None}
+        return str(reason) if reason else None
 
-    def case(self, order: Message) -> Message:
-        gate = importlib.import_module(order["module"])
-        trial = self.trial = RankContext(
-            Case.from_json(order["case"]),
-            order["seed"],
+    def _run_case(self, order: m.RunCase) -> m.CaseReport:
+        gate = importlib.import_module(order.module)
+        context = self.context = RankContext(
+            order.unpacked(),
+            order.seed,
             self.rank,
             self.world,
             self.device,
@@ -95,74 +105,76 @@ class Worker:
             self.declared,
             self.subject_class,
             self.options,
-            self._tick,
+            self._round_done,
         )
-        torch.manual_seed(order["seed"] + self.rank)
-        ending: Message = {}
+        torch.manual_seed(order.seed + self.rank)
+        on_gpu, interruption = self.device.type == "cuda", None
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
         try:
-            gate.run(trial)
-            trial.settle("combine")
-            trial.close_all()
+            gate.run(context)
+            context.settle("combine")
+            context.close_all()
         except SubjectError as error:
-            ending = _raised(error)
+            interruption = _raised(error)
         except Abandoned:
-            ending = {"left": "abandoned"}
+            interruption = m.Interruption(cause="abandoned")
         except NotMeasured as reason:
-            ending = {"left": "not_measured", "error": str(reason)}
+            interruption = m.Interruption(cause="not_measured", error=str(reason))
         except Exception:
-            ending = _gate_fault(trial)
-        check = trial.check
-        return {
-            "findings": [asdict(finding) for finding in check.findings[:_MOST_FINDINGS]],
-            "elements": check.elements,
-            "comparisons": sorted(check.comparisons),
-            "digest": check.digest,
-            "notes": sorted(trial.notes),
-            "facts": trial.facts,
-            **ending,
-        }
+            interruption = _gate_crashed(context)
+        check = context.check
+        return m.CaseReport(
+            interruption=interruption,
+            mismatches=[(found.step, found.stage, found.message) for found in check.findings[:_MOST_MISMATCHES]],
+            elements=check.elements,
+            comparisons=sorted(check.comparisons),
+            digest=check.digest,
+            notes=sorted(context.notes),
+            facts=context.facts,
+            peak_bytes=torch.cuda.max_memory_allocated(self.device) if on_gpu and not interruption else None,
+        )
 
-    def recover(self, order: Message) -> Message:
-        """After a case that every rank left early: close what is open, and say how many collectives there were."""
+    def _recover(self) -> m.Recovered:
         try:
-            if self.trial:
-                self.trial.close_all()
+            if self.context:
+                self.context.close_all()
         except SubjectError as error:
-            return _raised(error)
-        return {"collectives": self.group._get_sequence_number_for_group() if self.group else 0}
+            return m.Recovered(interruption=_raised(error))
+        return m.Recovered(collectives=self.group._get_sequence_number_for_group() if self.group else 0)
 
-    def finish(self, order: Message) -> Message:
-        """Buffers go before the process group. Only a subject that imported the registry can have any."""
+    def _tear_down(self) -> m.Reply:
         try:
+            # Buffers go before the process group. Only a subject that imported the registry can have any.
             if lifetime := sys.modules.get("epgate.subjects.lifetime"):
                 lifetime.run_cleanups()
             if self.group:
                 dist.destroy_process_group()
         except Exception as error:
-            return _raised(SubjectError("close", error))
-        return {}
+            return m.Reply(interruption=_raised(SubjectError("close", error)))
+        return m.Reply()
 
-    def _tick(self) -> None:
-        if self.rank == 0:
-            self.channel.send({"tick": True})
-
-
-def _raised(error: SubjectError) -> Message:
-    return {"left": "raised", "stage": error.stage, "error": str(error)[:2000], "stack": trace_of(error.cause)}
+    def _round_done(self) -> None:
+        if (now := time.monotonic()) - self._last_round >= _ROUND_REPORT_SECONDS:
+            self._last_round = now
+            self.channel.send(m.RoundDone())
 
 
-def _gate_fault(trial: RankContext) -> Message:
+def _raised(error: SubjectError) -> m.Interruption:
+    return m.Interruption(cause="raised", stage=error.stage, error=str(error)[:2000], stack=trace_of(error.cause))
+
+
+def _gate_crashed(context: RankContext) -> m.Interruption:
     trace = traceback.format_exc()
     try:
-        trial.settle("combine")
+        context.settle("combine")
     except SubjectError as error:  # the subject broke the device, and the gate merely tripped over it
         return _raised(error)
-    return {"left": "gate_fault", "error": trace}
+    return m.Interruption(cause="gate_crashed", error=trace)
 
 
 def serve(channel: Channel, rank: int, stacks: int) -> None:
-    leave = os._exit
-    pid = os.getpid()
+    leave, pid = os._exit, os.getpid()
 
     def exit_with_stack(status: int) -> NoReturn:
         if os.getpid() == pid:
@@ -171,10 +183,9 @@ def serve(channel: Channel, rank: int, stacks: int) -> None:
 
     os._exit = exit_with_stack
     worker = Worker(channel, rank)
-    try:
+    with contextlib.suppress(Closed):
         while True:
             for order in channel.read():
-                reply = getattr(worker, order["op"])(order)
-                channel.send({"reply": {**reply, "seen": worker.tracer.drain()}})
-    except Closed:
-        return
+                reply = worker.carry_out(order)
+                reply.seen = worker.tracer.drain()
+                channel.send(reply)

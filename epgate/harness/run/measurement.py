@@ -1,4 +1,4 @@
-"""One job's results, as its steps run in any order, and the receipt that they come to."""
+"""The results of one subject in one setting, as its modes run in any order, and the receipt that they come to."""
 
 import hashlib
 from collections.abc import Callable
@@ -11,68 +11,67 @@ from epgate.harness.admission.surroundings import topology_of
 from epgate.harness.provenance.code import CodeChanged, bind, git_state, suite_digest
 from epgate.harness.provenance.libraries import digest_of
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.run.crew import Crew
-from epgate.harness.run.outcome import Outcome
-from epgate.harness.run.plan import Job, Step, case_seed
-from epgate.harness.run.request import Request
+from epgate.harness.run.case_result import CaseResult
+from epgate.harness.run.case_runner import CaseRunner
+from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.receipts import schema
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
 
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
-BREAKDOWNS_A_MODE = 2
-BREAKDOWNS_WITH_NO_SIGN_OF_LIFE = 6
+MOST_BREAKDOWNS_IN_A_MODE = 2
+MOST_BREAKDOWNS_BEFORE_A_CASE_FINISHES = 6
 
-Facts = dict[tuple[object, ...], tuple[int, dict[str, str]]]
+# For each case whose facts must not depend on the world: the first world that ran it, and its facts there.
+WorldFacts = dict[tuple[object, ...], tuple[int, dict[str, str]]]
+Progress = Callable[[Case], None]
 
 
 @dataclass(frozen=True)
-class Failure:
-    step: Step
+class FailedCase:
+    mode: ModePlan
     case: Case
-    outcome: Outcome
+    result: CaseResult
 
 
 class Measurement:
-    def __init__(self, job: Job, request: Request, cluster: Cluster, facts: Facts) -> None:
-        self.job, self.request = job, request
-        self.crew = Crew(cluster, job.subject, job.world, job.on_ranks, request.device, job.modules)
-        self.results: dict[Step, Result] = {}
-        self.failures: list[Failure] = []
-        self.internal = False
-        self._facts = facts  # shared with the run's other worlds
-        self._against: dict[Step, int] = {}
+    def __init__(self, plan: SettingPlan, cluster: Cluster, world_facts: WorldFacts) -> None:
+        self.plan, self.request = plan, plan.subject.request
+        self.runner = CaseRunner(cluster, plan.subject, plan.world, plan.on_ranks, plan.modules)
+        self.results: dict[ModePlan, Result] = {}
+        self.failures: list[FailedCase] = []
+        self.internal = False  # a gate crashed
+        self._world_facts = world_facts
+        self._differs_from: dict[ModePlan, int] = {}  # the other world
         self._suite = suite_digest()
-        self._breakdowns, self._alive = 0, False
-        # What went wrong outside any gate.
-        self._faults = [_outside("load", job.subject.crash)] if job.subject.crash else []
+        self._breakdowns, self._any_finished = 0, False
+        self._outside_gates = [_failure_in("load", plan.subject.crash)] if plan.subject.crash else []
 
-    def run(self, step: Step, progress: Callable[[], None] = lambda: None) -> Result:
-        outcomes: list[tuple[Case, Outcome]] = []
+    def run(self, mode: ModePlan, progress: Progress = lambda case: None) -> Result:
+        done: list[tuple[Case, CaseResult]] = []
         try:
-            for case in step.cases:
-                lifeless = not self._alive and self._breakdowns >= BREAKDOWNS_WITH_NO_SIGN_OF_LIFE
-                if lifeless or sum(outcome.broke_down for _, outcome in outcomes) >= BREAKDOWNS_A_MODE:
+            for case in mode.cases:
+                if self._hopeless or sum(result.broke_down for _, result in done) >= MOST_BREAKDOWNS_IN_A_MODE:
                     break
-                outcomes.append((case, self._run_case(step, case)))
-                progress()
+                done.append((case, self._run_case(mode, case)))
+                progress(case)
         finally:
-            # A failure counts even if the run is interrupted, or if the step is run again and passes.
-            if step not in self.results or self.results[step].verdict != "failed":
-                self.results[step] = self._result(step, outcomes)
-        return self.results[step]
+            # A failure counts even if the run is interrupted, or if the mode is run again and passes.
+            if mode not in self.results or self.results[mode].verdict != "failed":
+                self.results[mode] = self._result(mode, done)
+        return self.results[mode]
 
     def finish(self) -> None:
-        if problem := self.crew.finish(self.request.timeout):
-            self._faults.append(_outside("teardown", f"at teardown, {problem}"))
+        if problem := self.runner.finish():
+            self._outside_gates.append(_failure_in("teardown", f"at teardown, {problem}"))
 
     def receipt(self, run: str, complete: bool) -> Receipt:
-        job, subject = self.job, self.job.subject
-        results = [*(self.results.get(step) or self._result(step, []) for step in job.steps), *self._faults]
+        subject = self.plan.subject
+        results = [self.results.get(mode) or self._result(mode, []) for mode in self.plan.modes] + self._outside_gates
         try:
-            code = bind(subject.spec, self.crew.seen)
+            code = bind(subject.spec, self.runner.seen)
         except CodeChanged as change:
             code, complete = bind(subject.spec, ()), False
-            # Not even a failure can be laid at the door of the code that is there now.
+            # Not even a failure is evidence about the code that is there now.
             results = [r.model_copy(update={"verdict": "not_measured", "reason": str(change)}) for r in results]
         declared = subject.declared.model_dump(mode="json", exclude_defaults=True) if subject.declared else {}
         wire = declared.pop("wire", "bf16")
@@ -85,94 +84,108 @@ class Measurement:
             git=git_state(subject.spec),
             environment=schema.Environment(epgate=epgate.__version__, **subject.environment),
             subject=schema.Subject.model_validate(
-                {"kind": None, **declared, "name": subject.spec.name, "options": dict(subject.options), "code": code}
+                {"kind": None, **declared, "name": subject.spec.name, "options": self.request.options, "code": code}
             ),
             setting=self._setting(wire),
             results=tuple(results),
         )
 
     def asked(self, receipt: Receipt) -> list[Result]:
-        """The results of all that was asked for. A receipt lists the job's steps first, in order."""
-        unasked = {at for at, step in enumerate(self.job.steps) if not step.asked}
+        """The results of all that was asked for. A receipt lists the planned modes first, in order."""
+        unasked = {at for at, mode in enumerate(self.plan.modes) if not mode.asked}
         return [result for at, result in enumerate(receipt.results) if at not in unasked]
 
     def verdict(self, receipt: Receipt) -> Verdict:
         verdicts = [result.verdict for result in self.asked(receipt)]
         return worst(verdicts if receipt.complete else [*verdicts, "not_measured"])
 
-    def _run_case(self, step: Step, case: Case) -> Outcome:
-        outcome = self.crew.run(step.module, case, case_seed(self.request.seed, step, case), self.request.timeout)
-        if case.across_worlds and outcome.verdict == "passed":
-            key = (self.job.subject.spec, step.mode, case.label, case.geometry)
-            world, facts = self._facts.setdefault(key, (self.job.world, outcome.facts))
-            if differing := [name for name in facts if facts[name] != outcome.facts.get(name)]:
-                # One world alone cannot show this, so there is no case to save, and the rerun names both.
-                self._against[step] = world
-                reason = f"{differing[0]} differs from that at world {world}"
-                return replace(outcome, verdict="failed", reason=reason)
-        self._breakdowns += outcome.broke_down
-        self._alive |= not outcome.broke_down
-        self.internal |= outcome.internal
-        if outcome.verdict == "failed":
-            self.failures.append(Failure(step, case, outcome))
-        return outcome
+    @property
+    def _hopeless(self) -> bool:
+        return not self._any_finished and self._breakdowns >= MOST_BREAKDOWNS_BEFORE_A_CASE_FINISHES
 
-    def _result(self, step: Step, outcomes: list[tuple[Case, Outcome]]) -> Result:
-        missing = len(step.cases) - len(outcomes)
-        verdicts = [outcome.verdict for _, outcome in outcomes]
+    def _run_case(self, mode: ModePlan, case: Case) -> CaseResult:
+        result = self.runner.run(mode.module, case, mode.case_seed(self.request.seed, case))
+        if case.across_worlds and result.verdict == "passed":
+            key = (self.plan.subject.spec, mode.gate, mode.routing, case.label, case.geometry)
+            world, facts = self._world_facts.setdefault(key, (self.plan.world, result.facts))
+            if differing := [name for name in facts if facts[name] != result.facts.get(name)]:
+                # One world alone cannot show this, so there is no case to save, and the rerun names both.
+                self._differs_from[mode] = world
+                return replace(result, verdict="failed", reason=f"{differing[0]} differs from that at world {world}")
+        self._breakdowns += result.broke_down
+        self._any_finished |= not result.broke_down
+        self.internal |= result.internal
+        if result.verdict == "failed":
+            self.failures.append(FailedCase(mode, case, result))
+        return result
+
+    def _result(self, mode: ModePlan, done: list[tuple[Case, CaseResult]]) -> Result:
+        results, missing = [result for _, result in done], len(mode.cases) - len(done)
+        verdicts = [result.verdict for result in results]
         verdict = worst([*verdicts, "not_measured"] if missing else verdicts)
-        alike = [(case, outcome) for case, outcome in outcomes if outcome.verdict == verdict]
-        notes = {*step.notes, *(note for _, outcome in outcomes for note in outcome.notes)}
+        alike = [(case, result) for case, result in done if result.verdict == verdict]
+        notes = {*mode.notes, *(note for result in results for note in result.notes)}
+        notes |= self.runner.notes if results else set()
         reason = None
         if verdict != "passed" and alike:
-            others = f" (and {len(alike) - 1} more of {len(outcomes)})" if len(alike) > 1 else ""
+            others = f" (and {len(alike) - 1} more of {len(done)})" if len(alike) > 1 else ""
             reason = f'case "{alike[0][0].label}"{others}: {alike[0][1].reason}'
             notes |= {f"{missing} cases were not run"} if missing else set()
         elif verdict != "passed":
-            lifeless = self._breakdowns >= BREAKDOWNS_WITH_NO_SIGN_OF_LIFE and not self._alive
-            reason = step.skip or ("not run, as no earlier case could finish" if lifeless else "not run to its end")
-        digests = "".join(outcome.digest for _, outcome in outcomes)
-        mode, job = step.mode, self.job
-        worlds = [world for world in (self._against.get(step), job.world) if world and job.on_ranks]
-        rerun = self.request.command(job.subject.spec.given, worlds, mode.gate.name, step.routing)
+            reason = mode.skip or (
+                "not run, as no earlier case could finish" if self._hopeless else "not run to its end"
+            )
+        digests = "".join(result.digest for result in results)
         return Result(
             gate=mode.gate.name,
             routing=mode.routing,
-            routing_sha256=step.routing_sha256,
+            routing_sha256=mode.routing_sha256,
             direction=mode.gate.direction,
             verdict=verdict,
-            cases=len(outcomes),
-            elements=sum(outcome.elements for _, outcome in outcomes),
-            comparisons=tuple(sorted({name for _, outcome in outcomes for name in outcome.comparisons})),
+            cases=len(done),
+            elements=sum(result.elements for result in results),
+            comparisons=tuple(sorted({name for result in results for name in result.comparisons})),
             output_sha256=hashlib.sha256(digests.encode()).hexdigest() if digests else None,
             invariants={
-                f"{case.label} {astuple(case.geometry)}": digest_of(outcome.facts)
-                for case, outcome in outcomes
-                if case.across_worlds and outcome.verdict == "passed" and outcome.facts
+                f"{case.label} {astuple(case.geometry)}": digest_of(result.facts)
+                for case, result in done
+                if case.across_worlds and result.verdict == "passed" and result.facts
             },
             reason=reason,
-            rerun=rerun if verdict != "passed" and not mode.barred_by else None,
+            rerun=self._rerun(mode) if verdict != "passed" and not mode.barred else None,
             notes=tuple(sorted(notes)),
+            seconds=round(sum(result.seconds for result in results), 3) if results else None,
+            peak_bytes=max((result.peak_bytes for result in results if result.peak_bytes), default=None),
+        )
+
+    def _rerun(self, mode: ModePlan) -> str:
+        plan = self.plan
+        return self.request.command(
+            subjects=[plan.subject.spec.given],
+            worlds=[world for world in (self._differs_from.get(mode), plan.world) if world and plan.on_ranks],
+            gates=[mode.gate.name],
+            routings=[mode.routing_argument],
+            tokens=[plan.geometry.max_tokens],
+            share=plan.share if plan.share > 1 else self.request.share,
         )
 
     def _setting(self, wire: str) -> schema.Setting:
-        observed = self.crew.observed
-        nodes = len({rank["node"] for rank in observed})
-        gpus = sorted({rank["gpu"] for rank in observed if rank["gpu"]})
+        ranks = self.runner.placements
         return schema.Setting.model_validate(
             {
                 "device": self.request.device,
-                "gpu": " + ".join(gpus) or None,
-                "backend": (observed[0]["backend"] or "none") if observed else None,
-                "topology": topology_of(observed) if observed else None,
-                "nodes": nodes,
-                "world": self.job.world,
-                "model": self.job.model,
-                "geometry": asdict(self.job.geometry),
+                "gpu": " + ".join(sorted({rank.gpu for rank in ranks if rank.gpu})) or None,
+                "backend": (self.runner.backend or "none") if ranks else None,
+                "topology": topology_of([vars(rank) for rank in ranks]) if ranks else None,
+                "nodes": len({rank.node for rank in ranks}),
+                "world": self.plan.world,
+                "model": self.plan.model,
+                "geometry": asdict(self.plan.geometry),
+                "whole_geometry": asdict(self.plan.whole_geometry) if self.plan.share > 1 else None,
                 "wire": wire,
             }
         )
 
 
-def _outside(name: str, reason: str) -> Result:
-    return Result(gate=name, routing="none", direction="forward", verdict="failed", cases=1, elements=0, reason=reason)
+def _failure_in(phase: str, reason: str) -> Result:
+    return Result(gate=phase, routing="none", direction="forward", verdict="failed", cases=1, elements=0, reason=reason)

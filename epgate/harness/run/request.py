@@ -1,40 +1,57 @@
-"""What a run is asked to do."""
+"""What a run is asked to do. The command line, `[tool.epgate]`, the API and the plugin take their options from here."""
 
 import json
 import math
+import os
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, FiniteFloat, JsonValue
 
 from epgate.harness.errors import UsageError
+from epgate.receipts.policy import Whole
 
 MAX_WORLD = 64
 DEFAULT_TOKENS = 24
-DEFAULT_TIMEOUT = 60.0
-DEFAULT_OUT = Path(".epgate", "receipts")
+
+T = TypeVar("T")
+Many = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple | range) else [value])]
+Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+def _option(flag: str, metavar: str, text: str, default: Any = None, shown: str | None = None) -> Any:
+    """A field with its command-line flag and help. `shown` describes a default that is no plain value."""
+    shown = shown or (str(default) if default not in (None, [], {}) else None)
+    metadata = {"flag": flag, "metavar": metavar, "help": text, "default": shown}
+    return field(
+        default_factory=default.copy if isinstance(default, list | dict) else lambda: default, metadata=metadata
+    )
 
 
 @dataclass(frozen=True)
 class Request:
-    """Each field is the option of `epgate run` that has its name. Empty sequences mean the defaults."""
+    """The options of `epgate run`."""
 
-    subjects: Sequence[str] = ()
-    worlds: Sequence[int] = ()
-    gates: Sequence[str] = ()
-    routings: Sequence[str] = ()
-    model: str | None = None
-    device: str = "cpu"
-    tokens: int = DEFAULT_TOKENS
-    options: Mapping[str, Any] = field(default_factory=dict)
-    seed: int = 0
-    soak: int = 0
-    timeout: float = DEFAULT_TIMEOUT
-    shrink: float = 10.0
-    out: Path = DEFAULT_OUT
-    key: str | None = None
+    subjects: Many[Name] = _option("subject", "NAME|FILE.py:Class|module:Class", "What to measure.", [])
+    worlds: Many[Whole] = _option("world", "N", f"Ranks, from 1 to {MAX_WORLD}.", [], "8 and 16")
+    gates: Many[str] = _option("gate", "NAME", "Only these gates.", [])
+    routings: Many[Name] = _option("routing", "NAME|FILE", "Only these routings, traces or load tables.", [])
+    model: Name | None = _option("model", "PRESET|config.json", "The geometry.", shown="a small one")
+    share: Whole | None = _option("share", "N", "Only one rank's experts at world N.", shown="all that fit")
+    device: str = _option("device", "cpu|cuda", "Where the subject runs.", "cpu")
+    tokens: Many[Whole] = _option("tokens", "N", "The most tokens on a rank.", [DEFAULT_TOKENS], str(DEFAULT_TOKENS))
+    options: dict[str, JsonValue] = _option("option", "NAME=VALUE", "A keyword for the subject's constructor.", {})
+    seed: Whole = _option("seed", "N", "Of every input.", 0)
+    soak: Whole = _option("soak", "ROUNDS", "Further rounds for the sequence gates.", 0)
+    timeout: FiniteFloat | None = _option("timeout", "SECONDS", "The deadline for one case.", shown="60 or more")
+    compile_timeout: FiniteFloat = _option("compile-timeout", "SECONDS", "How long a case may compile.", 900.0)
+    shrink: FiniteFloat = _option("shrink", "SECONDS", "Time to spend cutting a failure down.", 10.0)
+    out: Path = _option("out", "DIR", "Where receipts go.", Path(".epgate", "receipts"))
+    key: Name | None = _option("key", "FILE", "A private key or signer URI.", shown="EPGATE_KEY, or a local key")
 
     def __post_init__(self) -> None:
         for world in self.worlds:
@@ -42,22 +59,29 @@ class Request:
                 raise UsageError(f"--world {world} is not from 1 to {MAX_WORLD}.")
         if self.device not in ("cpu", "cuda"):
             raise UsageError(f"--device {self.device!r} is neither cpu nor cuda.")
-        if not (math.isfinite(self.timeout) and self.timeout > 0):
-            raise UsageError(f"--timeout {self.timeout} is not a positive number of seconds.")
-        for name, least in (("tokens", 1), ("soak", 0), ("shrink", 0)):
-            if not getattr(self, name) >= least:
-                raise UsageError(f"--{name} {getattr(self, name)} is below {least}.")
+        for flag, seconds in (("timeout", self.timeout), ("compile-timeout", self.compile_timeout)):
+            if seconds is not None and not (math.isfinite(seconds) and seconds > 0):
+                raise UsageError(f"--{flag} {seconds} is not a positive number of seconds.")
+        bounds = {"tokens": (min(self.tokens, default=0), 1), "share": (self.share, 1)}
+        for flag, (value, least) in (bounds | {"soak": (self.soak, 0), "shrink": (self.shrink, 0)}).items():
+            if value is not None and not value >= least:
+                raise UsageError(f"--{flag} {value} is below {least}.")
 
-    def command(self, subject: str, worlds: Sequence[int], gate: str, routing: str) -> str:
-        """The command that measures one mode of this request again."""
-        words = ["run", "--subject", subject, *(word for world in worlds for word in ("--world", str(world)))]
-        words += ["--gate", gate, "--routing", routing]
-        for name in ("model", "device", "tokens", "seed", "soak", "timeout"):
-            if getattr(self, name) != getattr(Request, name):
-                words += [f"--{name}", str(getattr(self, name))]
-        for name, value in self.options.items():
-            words += ["--option", f"{name}={json.dumps(value)}"]
+    def command(self, **narrowed: Any) -> str:
+        """The command for this request with some options replaced. Where its receipts go is left out."""
+        request, default, words = replace(self, **narrowed), Request(), ["run"]
+        for name, option in OPTIONS.items():
+            value = getattr(request, name)
+            if name in ("shrink", "out", "key") or value == getattr(default, name):
+                continue
+            if isinstance(value, dict):
+                value = [f"{keyword}={json.dumps(given)}" for keyword, given in value.items()]
+            for item in value if isinstance(value, list) else [value]:
+                words += [f"--{option.metadata['flag']}", str(item)]
         return command_line(words)
+
+
+OPTIONS: dict[str, Field[Any]] = {option.name: option for option in fields(Request)}
 
 
 def command_line(words: Iterable[str]) -> str:

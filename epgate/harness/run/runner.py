@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +10,18 @@ from types import FrameType
 
 from rich.console import Console
 
-from epgate.harness.errors import Exit, HostLost, UsageError
+from epgate.harness.errors import CannotMeasure, Exit, UsageError
+from epgate.harness.ranks import launched
+from epgate.harness.ranks.cluster import Cluster, map_on_clusters
 from epgate.harness.ranks.process import STOPS
 from epgate.harness.run.measurement import Measurement
-from epgate.harness.run.plan import Job
 from epgate.harness.run.request import Request, command_line
 from epgate.harness.run.session import Report, Session
-from epgate.harness.run.side_lane import SideLane, is_light
 from epgate.harness.views.junit import write_junit
-from epgate.harness.views.report import progress_of, show_done, show_matrix, show_problems
+from epgate.harness.views.progress import RunProgress
+from epgate.harness.views.report import show_matrix, show_problems
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
+from epgate.subjects.declaration import DISTRIBUTED
 
 
 @contextmanager
@@ -52,9 +54,9 @@ def run_request(request: Request, console: Console, junit: Path | None = None) -
             if session.signing.notice:
                 say(console, session.signing.notice)
             report = _run(session, console, winding_down)
-            if junit:
-                write_junit(report.receipts, junit)
             code = report.exit_code
+            if junit:
+                _write_junit(report, junit, console)
             return report
         except UsageError:
             code = Exit.USAGE
@@ -64,49 +66,69 @@ def run_request(request: Request, console: Console, junit: Path | None = None) -
             session.cluster.close(code)
 
 
-def _measure(session: Session, console: Console) -> None:
-    def measure(jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            with progress_of(job, console) as advance:
-                for step in job.steps:
-                    session.measure(job, step, advance)
-                session.rest()
+def _write_junit(report: Report, path: Path, console: Console) -> None:
+    try:
+        write_junit(report.receipts, path)
+    except UsageError as error:
+        if report.verdict != "failed":
+            raise
+        say(console, one_line(str(error)))  # the exit code stays the failure's
 
-    jobs = session.plan()
-    light = [job for job in jobs if is_light(job)]
-    with closing(SideLane(session, light)) as side:
-        measure(filter(side.claim, light))
-        for job, seconds in side.finished():
-            show_done(job, sum(result.cases for result in session.measurements[job].results.values()), seconds, console)
-    measure(job for job in jobs if job not in light)
+
+def _measure(session: Session, console: Console) -> None:
+    request, waiting = session.request, session.plan()
+
+    def measure(measured: Measurement, cluster: Cluster) -> None:
+        measured.runner.cluster = cluster
+        with progress.of(measured.plan) as advance:
+            for mode in measured.plan.modes:
+                measured.run(mode, advance)
+            measured.finish()
+        measured.runner.cluster = session.cluster
+
+    # The default subjects that need one core run two at a time. Named subjects may share a file, a port or a GPU,
+    # and a transport's ranks move in step, so that one busy core would slow them all.
+    light = [one for one in waiting if (found := one.plan.subject.declared) and found.kind not in DISTRIBUTED]
+    with RunProgress([measured.plan for measured in waiting], console) as progress:
+        if len(light) > 2 and request.device == "cpu" and not (request.subjects or request.model or launched.world()):
+            with (
+                closing(Cluster(session.signing.child_environment())) as second,
+                map_on_clusters(measure, light, [session.cluster, second]) as finished,
+            ):
+                list(finished)
+            waiting = [measured for measured in waiting if measured not in light]
+        for measured in waiting:
+            measure(measured, session.cluster)
 
 
 def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
-    stopped, saved = "a fault in epgate stopped the run", []
+    stopped, saved = "a fault in epgate stopped the run", {}
     try:
         _measure(session, console)
         stopped = ""
-        # One saved case a subject, from its smallest world.
-        failing = [measured for measured in session.measurements.values() if measured.failures]
-        for measured in reversed({measured.job.subject.spec: measured for measured in reversed(failing)}.values()):
-            saved.append(_save(measured))
+        # One saved case a subject, from its smallest setting.
+        for measured in session.measurements:
+            if measured.failures and measured.plan.subject.spec not in saved:
+                saved[measured.plan.subject.spec] = _save(measured)
     except KeyboardInterrupt:
         stopped = stopped and "interrupted"
-    except HostLost as error:
+    except CannotMeasure as error:
         stopped = stopped and f"stopped, because {error}"
     finally:
         winding_down.set()
         report = session.conclude(complete=not stopped)
 
-    runs = list(zip(session.measurements.values(), report.receipts, strict=True))
+    runs = list(zip(session.measurements, report.receipts, strict=True))
     if runs:
         show_matrix(runs, console)
     for measured, receipt in runs:
         show_problems(measured, receipt, console)
-    for text in saved:
+    for text in saved.values():
         say(console, text)
     if stopped:
         say(console, f"\nThe run was {stopped}. Its receipts admit nothing.", COLOURS["not_measured"])
+    if report.unsaved:
+        say(console, "\n" + one_line(f"NOT SAVED: {report.unsaved}"), COLOURS["failed"])
     cases = sum(result.cases for receipt in report.receipts for result in receipt.results)
     where = one_line(f"{count(len(report.paths), 'receipt')} in {session.request.out}")
     say(console, f"\n{WORDS[report.verdict].upper()}: {count(cases, 'case')}, {where}", COLOURS[report.verdict])
@@ -116,9 +138,13 @@ def _run(session: Session, console: Console, winding_down: threading.Event) -> R
 def _save(measured: Measurement) -> str:
     from epgate.harness.run.shrink import save_failure
 
-    path, header, tokens = save_failure(measured)
+    name = measured.plan.subject.spec.name
+    try:
+        path, header, tokens = save_failure(measured)
+    except OSError as error:
+        return "\n" + one_line(f"A failing case of {name} was not saved: {error.strerror}.")
     size = f"at most {count(header.case.geometry.max_tokens, 'token')}" if tokens is None else count(tokens, "token")
     size += f" on {'each of ' if tokens is None and header.world > 1 else ''}{count(header.world, 'rank')}"
-    heading = one_line(f"Saved a failing case of {measured.job.subject.spec.name}, with {size}:")
+    heading = one_line(f"Saved a failing case of {name}, with {size}:")
     replay = one_line(command_line(["replay", str(path)]))
     return "\n".join(["", heading, quoted(header.reason, "  "), f"  Replay: {replay}"])

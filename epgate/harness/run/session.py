@@ -1,17 +1,17 @@
 """A run from its request to its signed receipts. The command, the Python API and the pytest plugin all drive this."""
 
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from epgate.harness.errors import Exit, UsageError
+from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.run.measurement import Facts, Measurement
-from epgate.harness.run.plan import Job, Planner, Step
+from epgate.harness.run.measurement import Measurement, WorldFacts
+from epgate.harness.run.planner import Planner
 from epgate.harness.run.request import Request
 from epgate.harness.run.signing import open_signer
-from epgate.receipts.schema import Receipt, Result, Verdict, worst
+from epgate.receipts.schema import Receipt, Verdict, worst
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class Report:
     verdict: Verdict  # of all that was asked for, worst first
     exit_code: int
     receipts: tuple[Receipt, ...]
-    paths: tuple[Path, ...]
+    paths: tuple[Path, ...]  # of the receipts that were saved
     interrupted: bool = False
+    unsaved: str | None = None  # which receipts could not be saved, and why
 
 
 class Session:
@@ -31,41 +32,36 @@ class Session:
         self._planner = Planner(request)
         self.signing = open_signer(request.key)
         try:
-            Path(request.out).mkdir(parents=True, exist_ok=True)
-            (probe := Path(request.out, f".{secrets.token_hex(8)}.tmp")).touch()
+            request.out.mkdir(parents=True, exist_ok=True)
+            (probe := request.out / f".{secrets.token_hex(8)}.tmp").touch()
             probe.unlink()
         except OSError as error:
             raise UsageError(f"Cannot write receipts under {request.out}: {error.strerror}.") from None
-        self.cluster = cluster or Cluster(self.signing.child_environment())
-        self.measurements: dict[Job, Measurement] = {}
-        self._current: Measurement | None = None
+        self.cluster = cluster or Cluster(self.signing.child_environment(), launched.world() or 1)
+        self.measurements: list[Measurement] = []
 
-    def plan(self) -> list[Job]:
-        facts: Facts = {}
-        jobs = self._planner.jobs(self.cluster)
-        self.measurements = {job: Measurement(job, self.request, self.cluster, facts) for job in jobs}
-        return jobs
-
-    def measure(self, job: Job, step: Step, progress: Callable[[], None] = lambda: None) -> Result:
-        """Ranks are kept for as long as the steps are of one job."""
-        if self._current is not self.measurements[job]:
-            self.rest()
-            self._current = self.measurements[job]
-        return self.measurements[job].run(step, progress)
-
-    def rest(self) -> None:
-        """End the running ranks in good order."""
-        current, self._current = self._current, None
-        if current:
-            current.finish()
+    def plan(self) -> list[Measurement]:
+        facts: WorldFacts = {}
+        self.measurements = [Measurement(plan, self.cluster, facts) for plan in self._planner.plans(self.cluster)]
+        return self.measurements
 
     def conclude(self, complete: bool) -> Report:
-        """Write one receipt for each job. They are written together, so that all say whether the run was whole."""
+        """Writes all the receipts together, so that each says whether the run was complete."""
         run = secrets.token_hex(8)
-        receipts = {measured: measured.receipt(run, complete) for measured in self.measurements.values()}
-        paths = tuple(self.signing.write(receipt, self.request.out) for receipt in receipts.values())
-        verdict = worst(measured.verdict(receipt) for measured, receipt in receipts.items())
-        code = Exit[verdict.upper()]
-        if verdict != "failed" and any(measured.internal for measured in receipts):
-            code = Exit.INTERNAL
-        return Report(verdict, int(code), tuple(receipts.values()), paths)
+        receipts = [measured.receipt(run, complete) for measured in self.measurements]
+        verdicts = [measured.verdict(receipt) for measured, receipt in zip(self.measurements, receipts, strict=True)]
+        paths: dict[int, Path] = {}
+        unsaved = None
+        try:
+            # Failures first, so that a full disk cannot keep a run's passes and lose its failures.
+            for at in sorted(range(len(receipts)), key=lambda at: verdicts[at] != "failed"):
+                paths[at] = self.signing.write(receipts[at], self.request.out)
+        except OSError as error:
+            unsaved = f"{len(receipts) - len(paths)} of {len(receipts)} receipts could not be written"
+            unsaved += f" under {self.request.out}: {error.strerror}."
+            if any(verdict == "failed" and at not in paths for at, verdict in enumerate(verdicts)):
+                unsaved += " `verify` does not know of this failure, and may still admit on earlier receipts."
+        verdict = worst([*verdicts, "not_measured"] if unsaved else verdicts)
+        internal = verdict != "failed" and any(measured.internal for measured in self.measurements)
+        code = Exit.INTERNAL if internal else Exit[verdict.upper()]
+        return Report(verdict, int(code), tuple(receipts), tuple(paths[at] for at in sorted(paths)), unsaved=unsaved)

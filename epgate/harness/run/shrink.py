@@ -1,6 +1,7 @@
 """Cuts a failing case down to few tokens, ranks and slots within a time budget, and saves it."""
 
 import importlib
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,90 +10,90 @@ import torch
 
 from epgate.gates.core.case import CaseBuilder, InputSpec
 from epgate.gates.saved import Tensors, write_out
-from epgate.harness.run.crew import Crew
-from epgate.harness.run.measurement import Failure, Measurement
-from epgate.harness.run.outcome import Outcome
-from epgate.harness.run.plan import case_seed
+from epgate.harness.run.case_result import CaseResult
+from epgate.harness.run.case_runner import CaseRunner
+from epgate.harness.run.measurement import FailedCase, Measurement
 from epgate.harness.run.saved_case import MAX_BYTES, MODULE, Header, write_case
 from epgate.subjects.declaration import Declaration
+from epgate.subjects.protocols import ceil_div
 
 
 def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
-    """Save the job's first failure that can be cut down, or else its first. Also gives how many tokens are left."""
-    job, request, declared = measured.job, measured.request, measured.job.subject.declared
+    """Save the first failure that can be cut down, or else its first. Also gives how many tokens are left."""
+    plan, request, declared = measured.plan, measured.request, measured.plan.subject.declared
     if declared is None:
         raise ValueError("a subject that never loaded has no case to save")
-    plain = [failure for failure in measured.failures if hasattr(importlib.import_module(failure.step.module), "batch")]
+    plain = [failure for failure in measured.failures if hasattr(importlib.import_module(failure.mode.module), "batch")]
     failure = (plain or measured.failures)[0]
     header = Header(
-        subject=job.subject.spec.given,
+        subject=plan.subject.spec.given,
         kind=declared.kind,
         options=dict(request.options),
         device="cuda" if request.device == "cuda" else "cpu",
-        world=job.world,
-        on_ranks=job.on_ranks,
-        gate=failure.step.mode.gate.name,
-        seed=case_seed(request.seed, failure.step, failure.case),
+        world=plan.world,
+        on_ranks=plan.on_ranks,
+        gate=failure.mode.gate.name,
+        seed=failure.mode.case_seed(request.seed, failure.case),
         case=failure.case,
-        reason=failure.outcome.reason or "",
+        reason=failure.result.reason or "",
     )
     tensors: Tensors = {}
     geometry = failure.case.geometry
     if plain and declared.kind in ("transport", "combine"):
-        scene = InputSpec(failure.case, job.world, header.seed, declared)
-        batch = importlib.import_module(failure.step.module).batch(scene)
+        scene = InputSpec(failure.case, plan.world, header.seed, declared)
+        batch = importlib.import_module(failure.mode.module).batch(scene)
         if batch.routes.ids.size * geometry.hidden * 4 <= MAX_BYTES:
             params = {**failure.case.params, "exact": batch.exact, "literal": batch.literal}
             header = header.model_copy(update={"case": replace(failure.case, params=params)})
             shrinker = _Shrinker(measured, failure, declared, header, write_out(batch, geometry.hidden))
             # Ranks on other nodes cannot read the candidates, and each try at a hang would cost a deadline.
-            if len(set(measured.crew.cluster.nodes)) == 1 and not failure.outcome.hung:
+            if len(set(measured.runner.cluster.nodes)) == 1 and not failure.result.hung:
                 shrinker.shrink()
             header, tensors = shrinker.header, shrinker.tensors
-    if not tensors and not failure.outcome.hung and not failure.step.routing_sha256:
+    if not tensors and not failure.result.hung and not failure.mode.routing_sha256:
         header = _smaller_run(measured, failure, declared, header)
-    measured.crew.cluster.stop_ranks()
+    measured.runner.cluster.stop_ranks()
     path = write_case(Path(request.out, "cases"), header, tensors)
     return path, header, len(tensors["ranks"]) if tensors else None
 
 
-def _alike(outcome: Outcome, first: Outcome) -> bool:
-    return outcome.verdict == "failed" and (outcome.stage, outcome.broke_down) == (first.stage, first.broke_down)
+def _alike(result: CaseResult, first: CaseResult) -> bool:
+    return result.verdict == "failed" and (result.stage, result.broke_down) == (first.stage, first.broke_down)
 
 
-def _smaller_run(measured: Measurement, failure: Failure, declared: Declaration, header: Header) -> Header:
+def _smaller_run(measured: Measurement, failure: FailedCase, declared: Declaration, header: Header) -> Header:
     """For a case that its gate makes from a seed: the same case at the least --world and --tokens that still fail."""
-    job, request, step = measured.job, measured.request, failure.step
-    cluster, end = measured.crew.cluster, time.monotonic() + request.shrink
-    counts = [2**power for power in range((request.tokens - 1).bit_length())]
-    for world in (world for world in range(1, job.world + 1) if job.geometry.experts % world == 0):
-        crew = Crew(cluster, job.subject, world, job.on_ranks, request.device, [step.module])
-        tried = [failure.case] if world == job.world else []
-        for tokens in (*counts, request.tokens):
-            geometry = replace(job.geometry, max_tokens=tokens)
-            setting = CaseBuilder(geometry, world, request.device, declared, step.mode.routing)
-            listed = importlib.import_module(step.module).cases(setting)
+    plan, request, mode = measured.plan, measured.request, failure.mode
+    cluster, end = measured.runner.cluster, time.monotonic() + request.shrink
+    counts = [2**power for power in range((plan.geometry.max_tokens - 1).bit_length())]
+    for world in (world for world in range(1, plan.world + 1) if plan.geometry.experts % world == 0):
+        runner = CaseRunner(cluster, plan.subject, world, plan.on_ranks, [mode.module])
+        tried = [failure.case] if world == plan.world else []
+        for tokens in (*counts, plan.geometry.max_tokens):
+            geometry = replace(plan.geometry, max_tokens=tokens)
+            setting = CaseBuilder(geometry, world, request.device, declared, mode.routing)
+            listed = importlib.import_module(mode.module).cases(setting)
             case = next((case for case in listed if case.label == failure.case.label), None)
-            ranks = world if job.on_ranks else None
+            ranks = world if plan.on_ranks else None
             if case is None or case in tried or declared.limits.excludes(case.geometry, ranks, request.device):
                 continue
             if time.monotonic() >= end:
                 return header
             tried.append(case)
-            outcome = crew.run(step.module, case, header.seed, min(request.timeout, request.shrink))
-            if _alike(outcome, failure.outcome):
-                return header.model_copy(update={"world": world, "case": case, "reason": outcome.reason})
+            result = runner.run(mode.module, case, header.seed, min(request.timeout or math.inf, request.shrink))
+            if _alike(result, failure.result):
+                return header.model_copy(update={"world": world, "case": case, "reason": result.reason})
     return header
 
 
 class _Shrinker:
     def __init__(
-        self, measured: Measurement, failure: Failure, declared: Declaration, header: Header, tensors: Tensors
+        self, measured: Measurement, failure: FailedCase, declared: Declaration, header: Header, tensors: Tensors
     ) -> None:
-        self.measured, self.original, self.limits = measured, failure.outcome, declared.limits
+        self.measured, self.original, self.limits = measured, failure.result, declared.limits
         self.header, self.tensors = header, tensors
         self.end = time.monotonic() + measured.request.shrink
-        self.crew: Crew | None = None
+        self.runner: CaseRunner | None = None
 
     def shrink(self) -> None:
         # A first pass leaves few enough tokens to fit on fewer ranks, where each further try is cheaper.
@@ -103,7 +104,7 @@ class _Shrinker:
             self._fewer_slots()
 
     def _fewer_tokens(self, finest: bool) -> None:
-        chunk = -(-len(self.tensors["ranks"]) // 2)
+        chunk = ceil_div(len(self.tensors["ranks"]), 2)
         while chunk and not self._late:
             start, before = 0, len(self.tensors["ranks"])
             while start < len(self.tensors["ranks"]) and not self._late:
@@ -113,7 +114,7 @@ class _Shrinker:
                     start += chunk
             if not finest and len(self.tensors["ranks"]) == before:
                 return
-            chunk = -(-chunk // 2) if chunk > 1 else 0
+            chunk = ceil_div(chunk, 2) if chunk > 1 else 0
 
     def _fewer_ranks(self) -> None:
         geometry = self.header.case.geometry
@@ -140,18 +141,20 @@ class _Shrinker:
         if self._late:
             return False
         header = self.header.model_copy(update={"world": world or self.header.world})
-        outcome = self._run(header, tensors)
-        if not _alike(outcome, self.original):
+        result = self._run(header, tensors)
+        if not _alike(result, self.original):
             return False
-        self.header, self.tensors = header.model_copy(update={"reason": outcome.reason}), tensors
+        self.header, self.tensors = header.model_copy(update={"reason": result.reason}), tensors
         return True
 
-    def _run(self, header: Header, tensors: Tensors) -> Outcome:
-        cluster, request = self.measured.crew.cluster, self.measured.request
-        if self.crew is None or self.crew.world != header.world:
-            self.crew = Crew(cluster, self.measured.job.subject, header.world, header.on_ranks, header.device, [MODULE])
+    def _run(self, header: Header, tensors: Tensors) -> CaseResult:
+        cluster, request = self.measured.runner.cluster, self.measured.request
+        if self.runner is None or self.runner.world != header.world:
+            self.runner = CaseRunner(cluster, self.measured.plan.subject, header.world, header.on_ranks, [MODULE])
         path = write_case(cluster.scratch, header, tensors)
         try:
-            return self.crew.run(MODULE, header.reading(path), header.seed, min(request.timeout, request.shrink))
+            return self.runner.run(
+                MODULE, header.reading(path), header.seed, min(request.timeout or math.inf, request.shrink)
+            )
         finally:
             path.unlink()

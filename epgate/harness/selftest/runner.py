@@ -1,33 +1,34 @@
 """Tests the gates: each seeded fault must fail, and each sound subject must pass."""
 
-import queue
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 from epgate.gates import tolerance
 from epgate.gates.core.catalogue import GATES
-from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.run.crew import Crew
-from epgate.harness.run.plan import Job, Planner, case_seed
+from epgate.harness.ranks.cluster import Cluster, map_on_clusters
+from epgate.harness.run.case_runner import CaseRunner
+from epgate.harness.run.plan import SettingPlan
+from epgate.harness.run.planner import Planner
 from epgate.harness.run.request import Request
 from epgate.harness.run.signing import scrubbed_environment
-from epgate.harness.selftest.seeded import Seeded
+from epgate.harness.selftest.seeded import SeededSubject
 
-LANES = 2  # subjects at a time: one often waits, or uses a single core
-SHARE = 19  # after the first seed, each takes every so-many-th case
+AT_A_TIME = 2  # subjects: one often waits, or uses a single core
+STRIDE = 19  # after the first seed, each takes every so-many-th case
 
 
 @dataclass
-class Finding:
-    seeded: Seeded
+class SeededResult:
+    """What the gates made of one seeded subject."""
+
+    seeded: SeededSubject
     kind: str = ""
     cases: int = 0
     failed: dict[str, str] = field(default_factory=dict)  # by gate: its first reason
     unmeasured: str | None = None
-    elsewhere: bool = False  # it is for another device
-    objections: frozenset[str] | None = None  # the tolerance criteria that would have failed it, if they were tried
+    other_device: bool = False
+    objections: frozenset[str] | None = None  # the tolerance tests that would have failed it, if they were tried
 
     @property
     def as_required(self) -> bool:
@@ -43,81 +44,62 @@ class SelfTest:
     everything: bool  # every gate against every fault, and every case under every seed
     gates_only: bool = False  # without the tolerance tests
 
-    def findings(self, subjects: Sequence[Seeded]) -> Iterator[Finding]:
-        """As they come."""
-        waiting, stop = iter(subjects), threading.Event()
-        done: queue.Queue[Finding | BaseException] = queue.Queue()
+    @contextmanager
+    def run(self, subjects: Sequence[SeededSubject]) -> Iterator[Iterator[SeededResult]]:
+        with ExitStack() as stack:
+            clusters = [stack.enter_context(closing(Cluster(scrubbed_environment()))) for _ in subjects[:AT_A_TIME]]
+            yield stack.enter_context(map_on_clusters(self._test, subjects, clusters))
 
-        def lane() -> None:
-            try:
-                with closing(Cluster(scrubbed_environment())) as cluster:
-                    while not stop.is_set() and (seeded := next(waiting, None)):
-                        done.put(self._examine(seeded, cluster, stop))
-            except BaseException as error:
-                done.put(error)
-
-        lanes = [threading.Thread(target=lane) for _ in range(min(LANES, len(subjects)))]
-        for thread in lanes:
-            thread.start()
-        try:
-            for _ in subjects:
-                if isinstance(result := done.get(), BaseException):
-                    raise result
-                yield result
-        finally:
-            stop.set()
-            for thread in lanes:
-                thread.join()
-
-    def _examine(self, seeded: Seeded, cluster: Cluster, stop: threading.Event) -> Finding:
-        jobs = Planner(replace(self.request, subjects=[seeded.subject])).jobs(cluster)
-        subject = jobs[0].subject
+    def _test(self, seeded: SeededSubject, cluster: Cluster) -> SeededResult:
+        plans = Planner(replace(self.request, subjects=[seeded.subject])).plans(cluster)
+        subject = plans[0].subject
         if subject.declared is None:
-            return Finding(seeded, unmeasured=subject.crash)
-        finding = Finding(seeded, subject.declared.kind)
+            return SeededResult(seeded, unmeasured=subject.crash)
+        found = SeededResult(seeded, subject.declared.kind)
         if self.request.device not in (subject.declared.limits.devices or ("cpu", "cuda")):
-            finding.elsewhere = True
-            return finding
-        for job in jobs:
-            crew = Crew(cluster, subject, job.world, job.on_ranks, self.request.device, job.modules)
-            if not self.gates_only and job is jobs[0] and any(step.cases for step in job.steps):
-                forward = {step.mode.gate.name for step in job.steps if step.mode.gate.direction == "forward"}
-                case = tolerance.plain_case(finding.kind, job.geometry, seeded.gate not in forward)
-                outcome = crew.run(tolerance.__name__, case, self.request.seed, self.request.timeout)
-                if outcome.internal:
-                    raise RuntimeError(f"{seeded.subject}: {outcome.reason}")
-                criteria = frozenset(tolerance.CRITERIA)
-                finding.objections = criteria & outcome.notes if outcome.verdict == "passed" else criteria
+            return replace(found, other_device=True)
+        for plan in plans:
+            runner = CaseRunner(cluster, subject, plan.world, plan.on_ranks, plan.modules)
+            if not self.gates_only and plan is plans[0] and plan.case_count:
+                found.objections = self._run_tolerance_tests(plan, runner, found)
             # A fault that hangs need not use up a whole deadline. A sound subject is given all of it.
-            crew.impatient = seeded.gate is not None
-            self._run_gates(job, crew, finding, stop)
-            if problem := crew.finish(self.request.timeout):
-                finding.failed.setdefault("teardown", problem)
-        return finding
+            runner.stop_when_idle = seeded.gate is not None
+            self._run_gates(plan, runner, found)
+            if problem := runner.finish():
+                found.failed.setdefault("teardown", problem)
+        return found
 
-    def _run_gates(self, job: Job, crew: Crew, finding: Finding, stop: threading.Event) -> None:
-        named = finding.seeded.gate
-        steps = [step for step in job.steps if step.asked and (self.everything or named in (None, step.mode.gate.name))]
-        finding.unmeasured = finding.unmeasured or next((step.skip for step in steps if step.skip), None)
-        cases = [(step, case) for step in steps for case in step.cases]
+    def _run_tolerance_tests(self, plan: SettingPlan, runner: CaseRunner, found: SeededResult) -> frozenset[str]:
+        forward = {mode.gate.name for mode in plan.modes if mode.gate.direction == "forward"}
+        case = tolerance.plain_case(found.kind, plan.geometry, found.seeded.gate not in forward)
+        result = runner.run(tolerance.__name__, case, self.request.seed)
+        if result.internal:
+            raise RuntimeError(f"{found.seeded.subject}: {result.reason}")
+        criteria = frozenset(tolerance.CRITERIA)
+        return criteria & result.notes if result.verdict == "passed" else criteria
+
+    def _run_gates(self, plan: SettingPlan, runner: CaseRunner, found: SeededResult) -> None:
+        named = found.seeded.gate
+        modes = [mode for mode in plan.modes if mode.asked and (self.everything or named in (None, mode.gate.name))]
+        found.unmeasured = found.unmeasured or next((mode.skip for mode in modes if mode.skip), None)
+        cases = [(mode, case) for mode in modes for case in mode.cases]
         for turn in range(1 if named else self.seeds):
-            share = cases if self.everything or not turn else cases[turn % SHARE :: SHARE]
-            for step, case in share:
-                if stop.is_set() or step.mode.gate.name in finding.failed:
+            for mode, case in cases if self.everything or not turn else cases[turn % STRIDE :: STRIDE]:
+                if mode.gate.name in found.failed:
                     continue
                 seed = self.request.seed + turn
-                outcome = crew.run(step.module, case, case_seed(seed, step, case), self.request.timeout)
-                finding.cases += 1
-                reason = f'{step.mode.routing}, seed {seed}, case "{case.label}": {outcome.reason}'
-                if outcome.verdict == "failed":
-                    finding.failed[step.mode.gate.name] = reason
-                elif outcome.verdict != "passed":
-                    finding.unmeasured = finding.unmeasured or reason
+                result = runner.run(mode.module, case, mode.case_seed(seed, case))
+                found.cases += 1
+                reason = f'{mode.routing}, seed {seed}, case "{case.label}": {result.reason}'
+                if result.verdict == "failed":
+                    found.failed[mode.gate.name] = reason
+                elif result.verdict != "passed":
+                    found.unmeasured = found.unmeasured or reason
 
 
-def idle_gates(findings: Sequence[Finding], device: str) -> list[str]:
+def idle_gates(results: Sequence[SeededResult], device: str) -> list[str]:
     """The gates that caught nothing. Each line of the catalogue counts by itself."""
-    caught = {(gate, finding.kind) for finding in findings if finding.seeded.gate for gate in finding.failed}
+    caught = {(gate, result.kind) for result in results if result.seeded.gate for gate in result.failed}
     return [
         f"{gate.name} ({', '.join(gate.kinds)})"
         for gate in GATES

@@ -10,7 +10,7 @@ _FOLDER = Path(epgate.__file__).parent / "subjects" / "faults"
 
 
 @dataclass(frozen=True)
-class Seeded:
+class SeededSubject:
     module: str
     name: str
     what: str
@@ -21,7 +21,7 @@ class Seeded:
         return f"epgate.subjects.faults.{self.module}:{self.name}"
 
 
-def seeded_subjects() -> list[Seeded]:
+def seeded_subjects() -> list[SeededSubject]:
     found = []
     for path in sorted(_FOLDER.glob("*.py")):
         for node in ast.parse(path.read_bytes()).body:
@@ -31,7 +31,7 @@ def seeded_subjects() -> list[Seeded]:
             for mark in node.decorator_list:
                 match mark:
                     case ast.Name(id="sound"):
-                        found.append(Seeded(path.stem, node.name, what, None))
+                        found.append(SeededSubject(path.stem, node.name, what, None))
                     case ast.Call(func=ast.Name(id="fault"), args=[ast.Constant(value=str(gate))]):
-                        found.append(Seeded(path.stem, node.name, what, gate))
+                        found.append(SeededSubject(path.stem, node.name, what, gate))
     return found

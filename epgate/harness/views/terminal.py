@@ -1,10 +1,9 @@
 """`inspect` for a terminal or a log."""
 
 from rich.console import Console
-from rich.text import Text
 
 from epgate.harness.views.summary import Matrix, Summary
-from epgate.harness.views.text import COLOURS, WORDS, for_log, one_line, quoted, say
+from epgate.harness.views.text import COLOURS, WORDS, Cell, one_line, quoted, say, say_table
 
 
 def show(summary: Summary, console: Console) -> None:
@@ -31,12 +30,7 @@ def show_rejected(rejected: list[tuple[str, str]], console: Console) -> None:
 
 
 def _table(matrix: Matrix, console: Console) -> None:
-    """Padded by hand: a table that fits itself to a narrow log would cut verdicts short."""
-    rows = {for_log(one_line(gate)): boxes for gate, boxes in matrix.rows().items()}
-    left = max(map(len, ("gate", *rows)))
-    width = max(len("world 64"), *(len(words) for boxes in rows.values() for _, words in boxes)) + 3
-    heads = "".join(f"world {world}".rjust(width) for world in matrix.worlds)
-    say(console, f"  {'gate':<{left}}{heads}", "bold")
-    for gate, boxes in rows.items():
-        cells = [(words.rjust(width), COLOURS[verdict] if verdict else "dim") for verdict, words in boxes]
-        console.print(Text.assemble(f"  {gate:<{left}}", *cells), soft_wrap=True)
+    rows: list[list[Cell]] = [[("  gate", "bold"), *((f"world {world}", "bold") for world in matrix.worlds)]]
+    for gate, boxes in matrix.rows().items():
+        rows.append([f"  {gate}", *((words, COLOURS[verdict] if verdict else "dim") for verdict, words in boxes)])
+    say_table(console, rows)

@@ -1,11 +1,15 @@
-"""Keeps a subject's words from being read as anything but words."""
+"""Printing, with text from a subject or a file escaped so that no terminal or CI log acts on it."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from epgate.receipts.schema import Verdict
+
+Cell = str | tuple[str, str]  # text, or text and its style
 
 WORDS: dict[Verdict, str] = {"passed": "passed", "failed": "FAILED", "not_measured": "not measured"}
 COLOURS: dict[Verdict, str] = {"passed": "green", "failed": "bold red", "not_measured": "yellow"}
@@ -29,14 +33,29 @@ def for_log(text: str) -> str:
 
 
 def quoted(text: str, indent: str) -> str:
-    """Every line is marked, so that none can pass for one of ours."""
+    """Marks every line, so that none can pass for one of ours."""
     return "\n".join(f"{indent}| {line}" for line in inert(text).split("\n"))
 
 
 def say(console: Console, text: str = "", style: str = "") -> None:
-    """Never wrapped, so that a command can be pasted."""
-    encoded = for_log(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(encoded, style=style), soft_wrap=True)
+    """Prints text without wrapping it, so that a command can be pasted."""
+    console.print(_text(console, text, style), soft_wrap=True)
+
+
+def say_table(console: Console, rows: Iterable[Sequence[Cell]]) -> None:
+    """Prints rows in columns at their full width: a table fitted to a narrow log would cut verdicts short."""
+    table = Table.grid(padding=(0, 3))
+    for row in rows:
+        cells = ((cell, "") if isinstance(cell, str) else cell for cell in row)
+        table.add_row(*(_text(console, one_line(text), style) for text, style in cells))
+    for segments in console.render_lines(table, console.options.update_width(1 << 15), pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+
+
+def _text(console: Console, text: str, style: str) -> Text:
+    return Text(for_log(text).encode(console.encoding, "backslashreplace").decode(console.encoding), style=style)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""A subject's outputs for the same tokens, from every rank and from both askings."""
+"""A subject's outputs for the same tokens, from every rank and from both times that they were sent."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,15 +12,15 @@ from epgate.gates.identify.tokens import unpack
 
 
 @dataclass(frozen=True)
-class Answers:
-    """Only the distinct outputs are kept, so a steady subject has one."""
+class Outputs:
+    """A subject's distinct outputs. One whose bits depend on nothing but the token has just one."""
 
     outputs: tuple[Tensor, ...]  # each BF16 [T,H]; the first is rank 0's, in full batches
     ranks: tuple[int, ...]  # the first rank that gave each
     varies_with: tuple[str, ...]
 
     @classmethod
-    def from_facts(cls, facts: Mapping[str, str], world: int) -> "Answers":
+    def from_facts(cls, facts: Mapping[str, str], world: int) -> "Outputs":
         packed = [[facts[answer_key(rank, again)] for again in (False, True)] for rank in range(world)]
         senders: dict[str, int] = {}
         for rank, both in enumerate(packed):
@@ -44,12 +44,12 @@ class Answers:
         return wrong
 
 
-def disagreement(first: Answers, second: Answers) -> Tensor:
+def disagreement(first: Outputs, second: Outputs) -> Tensor:
     """[T,H]. A trainer and a server put a token on other ranks and in other batches, so every output counts."""
     return first.differ_from(second.outputs[0]) | second.differ_from(first.outputs[0])
 
 
-def unlike_values(first: Answers, second: Answers, token: int, column: int) -> list[tuple[int, Tensor]] | None:
+def unlike_values(first: Outputs, second: Outputs, token: int, column: int) -> list[tuple[int, Tensor]] | None:
     """From each subject a rank and its output at this element, where two such have other bits."""
     for rank, output in zip(first.ranks, first.outputs, strict=True):
         for other_rank, other in zip(second.ranks, second.outputs, strict=True):

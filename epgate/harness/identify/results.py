@@ -32,7 +32,7 @@ class Arithmetic:
 
 
 @dataclass
-class Subject:
+class SubjectResult:
     subject: str
     kind: str | None = None
     declared: str | None = None
@@ -57,7 +57,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Witness:
+class SmallestInput:
     """One token, with only these slots active, and zeros in all other columns."""
 
     column: int
@@ -73,22 +73,22 @@ class Difference:
 
 
 @dataclass
-class Pair:
+class PairResult:
     subjects: list[str]
     agree: bool | None = None  # None: one of them could not be probed
     compared: list[Stage] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
-    smallest: Witness | None = None
+    smallest: SmallestInput | None = None
 
 
 @dataclass(frozen=True)
-class Findings:
+class Identification:
     geometry: Geometry
     world: int
     device: str
     notes: list[str]
-    subjects: list[Subject]
-    pairs: list[Pair]
+    subjects: list[SubjectResult]
+    pairs: list[PairResult]
 
     @property
     def exit_code(self) -> Exit:

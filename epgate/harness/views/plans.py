@@ -1,0 +1,70 @@
+"""What `plan` prints."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+
+from epgate.harness.run.memory import Memory, gib
+from epgate.harness.run.plan import SettingPlan
+from epgate.harness.views.text import count, one_line, say, say_table
+
+
+def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
+    """The top-level geometry is the model's. Each entry of `jobs` has the geometry that would run."""
+    request, geometry = plans[-1].subject.request, asdict(plans[-1].whole_geometry)
+    del geometry["max_tokens"]
+    return {
+        "geometry": geometry,
+        "max_tokens": max(request.tokens),
+        "device": request.device,
+        "seed": request.seed,
+        "jobs": [
+            {
+                "subject": plan.subject.spec.name,
+                "kind": plan.subject.declared and plan.subject.declared.kind,
+                "world": plan.world,
+                "geometry": asdict(plan.geometry),
+                "share": plan.share,
+                "memory": plan.memory and asdict(plan.memory),
+                "modes": [
+                    {
+                        "gate": mode.gate.name,
+                        "routing": mode.routing,
+                        "cases": len(mode.cases),
+                        "notes": mode.notes,
+                        "not_measured": mode.skip,
+                    }
+                    for mode in plan.modes
+                ],
+            }
+            for plan in plans
+        ],
+    }
+
+
+def show(plans: Sequence[SettingPlan], console: Console) -> None:
+    request, model = plans[-1].subject.request, plans[-1].whole_geometry
+    sizes = ", ".join(f"{name} {getattr(model, name)}" for name in ("hidden", "experts", "top_k", "intermediate"))
+    tokens = " and ".join(map(str, sorted(set(request.tokens))))
+    say(console, f"{sizes}; up to {tokens} tokens a rank, on {request.device}")
+    for plan in plans:
+        say(console, one_line(f"{plan.title}: {count(plan.case_count, 'case')}"), "bold")
+        rows = [("experts", plan.share_note), ("memory", plan.memory and _memory(plan.memory))]
+        for gate in dict.fromkeys(mode.gate.name for mode in plan.modes):
+            modes = [mode for mode in plan.modes if mode.gate.name == gate]
+            cases = [len(mode.cases) for mode in modes if mode.cases]
+            detail = f"{count(sum(cases), 'case')} under {count(len(cases), 'routing')}"
+            rows.append((gate, detail if cases else f"not measured: {modes[0].skip}"))
+        rows.append(("load", plan.subject.crash))
+        say_table(console, [(f"  {name}", text) for name, text in rows if text])
+
+
+def _memory(memory: Memory) -> str:
+    text = f"about {gib(memory.host)} on the host, where {gib(memory.host_free)} is free"
+    if memory.device_per_rank:
+        text += f"; {gib(memory.device_per_rank)} a rank on its GPU"
+    if memory.device_free is not None:
+        text += f", so {gib(memory.device)} on a GPU, where {gib(memory.device_free)} is free"
+    return text
