@@ -13,6 +13,27 @@ ROOT = Path(__file__).parents[1]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that start ranks through the fixtures below are slow."""
+    for item in items:
+        if {"measure", "on_ranks"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
+
+
+@pytest.fixture
+def on_ranks(tmp_path):
+    """Calls a script's `run_rank(rank, folder, *arguments)` on each rank, and returns how many ranks finished."""
+
+    def run(script, world, *arguments):
+        command = [sys.executable, ROOT / "tests/launch_ranks.py", script, str(world), tmp_path, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return len(list(tmp_path.glob("finished-*")))
+
+    return run
+
+
 @pytest.fixture
 def measure(tmp_path):
     """`epgate run` with these options, each given once for each of its values -> the receipts."""

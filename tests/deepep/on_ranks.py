@@ -1,12 +1,8 @@
-"""Checks that need ranks and that no gate asks: `python on_ranks.py cpu|cuda WORLD`.
+"""Checks that need ranks and that no gate asks.
 
-The CPU runs them on the imitation, and CUDA on real DeepEP with all ranks on one GPU. Rank 0 prints the name of each
-check, and the first failure on any rank ends them all.
+The CPU runs them on the imitation, and CUDA on real DeepEP with all ranks on one GPU.
 """
 
-import os
-import sys
-import tempfile
 from dataclasses import replace
 from unittest import mock
 
@@ -175,20 +171,8 @@ class Checks:
         assert all(same(self.step(subject)[0], out) for subject, out in zip(subjects[3:], before, strict=True))
 
 
-def rank_main(rank, device, world, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world)
+def run_rank(rank, folder, device):
     checks = Checks(device)
     for name in [name for name in vars(Checks) if name.startswith("check_")]:
         getattr(checks, name)()
-        if rank == 0:
-            print(name, flush=True)
     lifetime.run_cleanups()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo", NVSHMEM_REMOTE_TRANSPORT="none")
-    ranks = int(sys.argv[2])
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.start_processes(rank_main, (sys.argv[1], ranks, scratch), ranks, start_method="fork")

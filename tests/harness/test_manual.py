@@ -32,6 +32,7 @@ def test_the_first_example_gives_gradients(page):
     assert leaves and all(getattr(leaf, "main_grad", leaf.grad).any() for leaf in leaves)
 
 
+@pytest.mark.slow
 def test_the_ten_minute_walk(project):
     shutil.copy(ROOT / "examples/own_transport.py", project.folder / "mine.py")
     (project.folder / "policy.toml").write_text(blocks("own-subject.md", "toml")[0])

@@ -15,6 +15,7 @@ def test_every_fault_names_a_gate_and_says_what_it_does():
     assert {seeded.gate for seeded in faults} == {gate.name for gate in GATES}
 
 
+@pytest.mark.slow
 def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
     mislabelled = [
         SeededSubject("combines", "TreeSum", "", "rerun"),

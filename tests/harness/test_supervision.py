@@ -67,6 +67,7 @@ def test_each_breakdown_fails_its_case_and_the_rest_still_run(project):
     assert "[bold]no[/bold]" in text and "\x1b" not in text and "\nPASSED" not in text
 
 
+@pytest.mark.slow
 def test_the_same_under_torchrun(project):
     names = ["Hangs", "Killed", "ExitsZero"]
     launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2"]
@@ -75,6 +76,7 @@ def test_the_same_under_torchrun(project):
     check_receipts(project, names)
 
 
+@pytest.mark.slow
 def test_two_agents_write_one_set_of_receipts(project):
     launcher = [*TORCHRUN, "--master-port", free_port(), "--nnodes", "2", "--nproc-per-node", "1", "--node-rank"]
     agents = [project.start("run", "--subject", "all-to-all", *CASES, launcher=[*launcher, node]) for node in "01"]
@@ -87,6 +89,7 @@ def test_two_agents_write_one_set_of_receipts(project):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
     running = project.start("run", *subjects("Hangs"), "--world", 2, "--routing", "balanced", *CASES)
     wait_until((project.folder / "hanging").exists)
@@ -102,6 +105,7 @@ def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
     assert {receipt.outcome(result) for result in receipt.results} == {"not_measured"}
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     running = project.start("run")
     supervisor = psutil.Process(running.pid)
@@ -112,3 +116,43 @@ def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     assert code == 3 and "interrupted" in text
     assert not [process for process in started if process.is_running()]
     assert {receipt.complete for receipt in project.receipts()} == {False}
+
+
+@pytest.mark.parametrize("generation", [1, 2], ids=["keeper", "host"])
+@pytest.mark.slow
+def test_a_killed_host_leaves_no_process(project, generation):
+    running = project.start("run", *subjects("Hangs"), "--world", 2, *CASES)
+    wait_until((project.folder / "hanging").exists)
+    victim = psutil.Process(running.pid)
+    for _ in range(generation):
+        (victim,) = victim.children()
+    victim.kill()
+    code, text = project.finish(running)
+    assert code == 3 and "has gone" in text, text
+    wait_until(lambda: not survivors(project))
+
+
+@pytest.mark.slow
+def test_an_error_whose_text_is_no_unicode_is_reported_and_saved(project):
+    code, text = project("run", *subjects("RaisesOddText"), "--world", 2, *CASES, "--junit", "junit.xml")
+    assert code == 1 and "Saved a failing case" in text, text
+    assert r"caf\udc80" in project.receipts()[0].results[0].reason
+
+
+@pytest.mark.parametrize("seconds, allowance, code, words", [(12, 900, 0, "PASSED"), (3600, 1, 3, "--compile-timeout")])
+@pytest.mark.slow
+def test_compiling_has_an_allowance_of_its_own(project, seconds, allowance, code, words):
+    (project.folder / "nvcc").write_text(f"#!/bin/sh\nsleep {seconds}\n")
+    (project.folder / "nvcc").chmod(0o755)
+    one_mode = ["--world", 1, "--gate", "delivery", "--routing", "all-empty"]
+    found, text = project("run", *subjects("Compiles"), *one_mode, "--timeout", 6, "--compile-timeout", allowance)
+    assert found == code and words in text, text
+
+
+@pytest.mark.parametrize("command, code, words", [("plan", 0, "world 2: "), ("selftest", 1, "without torchrun")])
+@pytest.mark.slow
+def test_other_commands_do_not_wait_for_the_launched_processes(project, command, code, words):
+    launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2"]
+    options = ["--subject", "all-to-all", "--gate", "delivery"] if command == "plan" else []
+    found, text = project(command, *options, launcher=launcher)
+    assert found == code and words in text, text

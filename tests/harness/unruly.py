@@ -58,3 +58,17 @@ class ExitsZero(Unruly):
 class LeavesPolitely(Unruly):
     def misbehave(self):
         sys.exit(0)
+
+
+class RaisesOddText(Unruly):
+    def misbehave(self):
+        raise RuntimeError("no such file: caf\udc80")
+
+
+class Compiles(Unruly):
+    """Runs the project's `nvcc` on first use."""
+
+    def misbehave(self):
+        if not Path("built").exists():
+            subprocess.run(["./nvcc"], check=True)
+            Path("built").touch()

@@ -19,6 +19,7 @@ def identify(*arguments):
     return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_programs_are_found_whatever_is_declared_and_pairs_are_told_apart():
     subjects = ["all-to-all", "redundant-experts", "grouped-mm"]
     subjects += map(box, ["Unfused", "Tree", "BackwardsInLargeBatches", "NarrowOnOneRank", "RotatedChannels"])
@@ -63,6 +64,7 @@ def test_the_manual_shows_what_the_command_prints():
     assert identify(*command.split()[4:]).stdout.splitlines() == printed
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_exit_1_and_spare_the_others():
     done = identify(box("Crashes"), box("Hangs"), box("Absent"), box("Unfused"), "--timeout", "5")
     assert done.returncode == 1
@@ -77,6 +79,7 @@ def test_a_crash_and_a_hang_exit_1_and_spare_the_others():
         (["grouped-mm-wgrad"], 2, "nothing to identify"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_probed_says_why(arguments, code, words):
     done = identify(*arguments)
     assert (done.returncode, words in done.stdout + done.stderr) == (code, True)

@@ -101,7 +101,7 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TRACES)
 def test_every_form_of_a_trace_reads_the_same(read, name):
-    draws, _ = read(name, TRACES[name]).draws(100, 100)
+    draws, _ = read(name, TRACES[name]).draws(10, 100)
     assert [(d.routing, d.number, d.ids, d.load) for d in draws] == [(name, n, IDS[n].tolist(), None) for n in (0, 1)]
 
 
@@ -120,7 +120,7 @@ def test_the_digest_is_of_the_bytes(read):
 def test_draws_reach_the_ranks(read):
     geometry = Geometry(8, E, K, 8, 3)
     (draw,), _ = read("a.jsonl", lines([1, -1, 2], [-1, -1, -1], [11, 0, 5])).draws(6, 4)
-    assert route(draw, geometry, 2, 0).ids.tolist() == [[1, -1, 2], [-1, -1, -1], [11, 0, 5]]
+    assert route(draw, geometry, 2, 0).ids.tolist() == [[1, -1, 2], [-1, -1, -1], [11, 0, 5]] * 2
     (draw,), _ = read("a.json", table([0, 5, 0, 900, 1] + [0] * 7)).draws(6, 4)
     assert np.sort(route(draw, geometry, 2, 0).ids).tolist() == [[1, 3, 4]] * 6
 
@@ -239,12 +239,21 @@ def test_draws_are_distinct_slices_spread_over_layers_with_the_most_skewed(lengt
     start = tokens * data.draw(st.integers(0, (len(hot) - 1) // tokens))
     hot[start : start + 2] = hot[start]
     draws, sentence = RoutingFile("f", "", True, tuple(layers)).draws(tokens, most)
-    slices = [ids[at : at + tokens].tolist() for ids in layers for at in range(0, len(ids), tokens)]
+    slices = [np.resize(np.roll(ids, -at), (tokens, 1)).tolist() for ids in layers for at in range(0, len(ids), tokens)]
     assert [draw.ids for draw in draws] == [ids for ids in slices if ids in [draw.ids for draw in draws]]
     assert [draw.number for draw in draws] == list(range(min(most, len(slices))))
     assert len(Counter(draw.ids[0][0] // 100 for draw in draws)) == min(most, len(layers))
-    assert len(hot) == start + 1 or hot[start : start + tokens].tolist() in [draw.ids for draw in draws]
-    assert f"{sum(len(draw.ids) for draw in draws)} of the trace's {sum(lengths)} tokens" in sentence
+    assert len(hot) == start + 1 or hot[start : start + 2].tolist() in [draw.ids[:2] for draw in draws]
+    assert f"of the trace's {sum(lengths)} tokens" in sentence
+
+
+def test_a_trace_is_replayed_at_the_size_asked_for(read):
+    file = read("a.npy", IDS[0])
+    (draw,), sentence = file.draws(25, 8)
+    assert draw.ids == (IDS[0].tolist() * 3)[:25]
+    assert "10 of the trace's 10 tokens" in sentence and "repeated to fill batches of 25" in sentence
+    draws, sentence = file.draws(2, 3)
+    assert len(draws) == 3 and "6 of the trace's 10 tokens" in sentence and "repeated" not in sentence
 
 
 def test_the_most_skewed_layer_of_a_table_is_judged_by_share(read):

@@ -1,15 +1,11 @@
-"""What four ranks do for test_all_to_all.py. Each prints one JSON line: every scenario's failure, or null."""
+"""What four ranks do for test_all_to_all.py."""
 
-import json
-import os
-import sys
-import traceback
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 
 import pytest
 import torch
+import torch._dynamo  # checkpoint imports it: once here, not once a rank
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
@@ -170,21 +166,7 @@ SCENARIOS = [
 ]  # fmt: skip
 
 
-def run_rank(rank, store):
+def run_rank(rank, folder):
     torch.manual_seed(rank)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), WORLD, rank)
-    outcomes = {}
-    try:
-        for scenario in SCENARIOS:
-            scenario(AllToAll(None, GEOMETRY, "cpu"), rank)
-            outcomes[scenario.__name__] = None
-    except BaseException:
-        outcomes[scenario.__name__] = traceback.format_exc()
-    os.write(1, json.dumps(outcomes).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    import torch._dynamo  # checkpoint imports it: once here, not once a rank
-
-    torch.set_num_threads(1)
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), WORLD, start_method="fork")
+    for scenario in SCENARIOS:
+        scenario(AllToAll(None, GEOMETRY, "cpu"), rank)

@@ -25,6 +25,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_example(user):
     user.copy_from_manual("measure.py")
     code, text = user.python("measure.py")
@@ -42,12 +43,14 @@ def test_a_failure_is_reported_and_the_projects_defaults_apply(user):
     assert (path.parent.name, path.is_file(), isinstance(report, epgate.Report)) == ("receipts", True, True)
 
 
+@pytest.mark.slow
 def test_a_script_that_holds_its_own_subject_does_not_start_itself_for_ever(user):
     user.write("script.py", UNGUARDED)
     code, text = user.python("script.py")
     assert (code, 'under `if __name__ == "__main__":`' in text) == (1, True), text
 
 
+@pytest.mark.slow
 def test_an_interrupt_reaches_the_caller_after_the_receipts_are_written(user):
     user.write("script.py", INTERRUPTS)
     _, text = user.python("script.py")

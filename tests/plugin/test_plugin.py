@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 FLAWED = """
 import os, time
 
@@ -78,6 +80,7 @@ def test_the_manuals_example_reuses_ranks_and_measures_only_what_is_selected(use
     assert [user.verify(rule)[0] for rule in rules] == [0, 3, 3]
 
 
+@pytest.mark.slow
 def test_the_receipts_of_workers_add_up_to_an_admission(user):
     gates = '["delivery", "gradients", "sequence"]'
     user.write("tests/test_it.py", f'import epgate\ntest_it = epgate.gate_tests("all-to-all", worlds=2, gates={gates})')
@@ -89,6 +92,7 @@ def test_the_receipts_of_workers_add_up_to_an_admission(user):
     assert user.verify(f"world = 2\ngates = {gates}", "all-to-all")[0] == 3
 
 
+@pytest.mark.slow
 def test_worlds_that_ran_on_different_workers_are_still_compared(user):
     user.write("mine.py", WORLD_DEPENDENT)
     settings = 'worlds=[1, 2], gates="world-invariance"'
@@ -98,6 +102,7 @@ def test_worlds_that_ran_on_different_workers_are_still_compared(user):
     assert user.verify('world = [1, 2]\ngates = "world-invariance"', "mine.py:Mine")[0] == 1
 
 
+@pytest.mark.slow
 def test_each_way_to_go_wrong_lands_on_its_own_test(user):
     user.write("pytest.ini", "[pytest]\npythonpath = src")
     user.write("src/scales.py", "WRONG = 2")
@@ -125,6 +130,7 @@ def test_each_way_to_go_wrong_lands_on_its_own_test(user):
     assert failed == {"Wrong", "Hangs", "DiesAtTheEnd", "Gone"}
 
 
+@pytest.mark.slow
 def test_not_measured_can_be_a_skip_and_an_interrupted_session_admits_nothing(user):
     user.write(
         "test_it.py",
@@ -132,6 +138,7 @@ def test_not_measured_can_be_a_skip_and_an_interrupted_session_admits_nothing(us
 import epgate
 test_absent = epgate.gate_tests("my_transport.py:MyTransport", worlds=2, gates="arithmetic", device="cuda")
 test_it = epgate.gate_tests("my_transport.py:MyTransport", worlds=2, gates="delivery", routings="balanced")
+@pytest.mark.slow
 def test_interrupt():
     raise KeyboardInterrupt
 """,
@@ -143,6 +150,7 @@ def test_interrupt():
     assert (code, "interrupted" in text) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_gate_that_another_plugin_cuts_short_spoils_no_later_verdict(user):
     user.write(
         "slow.py",
@@ -169,6 +177,7 @@ test_it = epgate.gate_tests("slow.py:Slow", worlds=1, gates="delivery", routings
     assert [receipt.complete for receipt in user.receipts()] == [False]
 
 
+@pytest.mark.slow
 def test_a_mistake_is_a_collection_error_that_says_what_to_change(user):
     user.write("broken.py", "import no_such_library")
     user.write("bare.py", "class Bare:\n    kind = 'combine'\n    def __init__(self, geometry, device): ...")

@@ -1,11 +1,6 @@
-"""What the gates cannot ask of any subject, but this adapter promises. Run as a script, it forks two ranks."""
+"""What the gates cannot ask of any subject, but this adapter promises. It runs on two ranks."""
 
-import os
-import sys
-import traceback
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -173,15 +168,7 @@ CHECKS = [
     a_reset_ends_the_instance,
 ]
 
-if __name__ == "__main__":
-    folder, child = Path(sys.argv[1]), os.fork()
-    try:
-        store = (folder / "store").as_uri()
-        dist.init_process_group("gloo", store, timedelta(seconds=60), 2, int(child == 0))
-        for check in CHECKS:
-            check(folder)
-        dist.destroy_process_group()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+def run_rank(rank, folder):
+    for check in CHECKS:
+        check(folder)

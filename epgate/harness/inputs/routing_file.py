@@ -41,16 +41,20 @@ class RoutingFile:
             return tuple(RoutingSample(self.name, number, load=load) for number, load in enumerate(loads)), sentence
         skews = [[_busiest(ids[at : at + tokens]) for at in range(0, len(ids), tokens)] for ids in self.layers]
         chosen = _choose(skews, most)
-        slices = [self.layers[layer][part * tokens : (part + 1) * tokens] for layer, part in chosen]
-        taken, total = sum(map(len, slices)), sum(map(len, self.layers))
+        # A slice that runs past the end of its layer goes on from the layer's start.
+        rows = [(layer, np.arange(part * tokens, (part + 1) * tokens)) for layer, part in chosen]
+        used = {layer: np.zeros(len(self.layers[layer]), bool) for layer, _ in chosen}
+        for layer, at in rows:
+            used[layer][at % len(used[layer])] = True
+        taken, total = sum(int(marks.sum()) for marks in used.values()), sum(map(len, self.layers))
         sentence = (
-            f"replayed {taken:,} of the trace's {total:,} tokens, from {len({layer for layer, _ in chosen})} of its "
-            f"{len(self.layers)} layers{self.remark}" + (", including the most skewed slice" if taken < total else "")
+            f"replayed {taken:,} of the trace's {total:,} tokens, from {len(used)} of its {len(self.layers)} layers"
+            f"{self.remark}{', including the most skewed slice' if taken < total else ''}"
         )
-        if short := sum(len(ids) < tokens for ids in slices):
-            sentence += f"; {short} of {len(slices)} slices were short, and were repeated to fill {tokens:,} tokens"
-        filled = (np.resize(ids, (tokens, ids.shape[1])).tolist() for ids in slices)
-        return tuple(RoutingSample(self.name, number, ids=ids) for number, ids in enumerate(filled)), sentence
+        if taken < len(chosen) * tokens:
+            sentence += f"; tokens were repeated to fill batches of {tokens:,}"
+        slices = (self.layers[layer][at % len(used[layer])].tolist() for layer, at in rows)
+        return tuple(RoutingSample(self.name, number, ids=ids) for number, ids in enumerate(slices)), sentence
 
 
 def _busiest(ids: Ints) -> float:

@@ -7,6 +7,7 @@ from epgate.gates.core.case import Case
 from epgate.gates.core.catalogue import Gate
 from epgate.harness.run.memory import Memory
 from epgate.harness.run.probe import SubjectInfo
+from epgate.harness.views.text import count
 from epgate.subjects.protocols import Geometry
 
 
@@ -70,7 +71,7 @@ class SettingPlan:
     @property
     def size(self) -> str:
         """The number of tokens, where the run has several to tell apart."""
-        return f", {self.geometry.max_tokens} tokens" if len(set(self.subject.request.tokens)) > 1 else ""
+        return f", {count(self.geometry.max_tokens, 'token')}" if len(set(self.subject.request.tokens)) > 1 else ""
 
     @property
     def title(self) -> str:
