@@ -1,5 +1,7 @@
+import base64
 import gzip
 import hashlib
+import io
 import json
 import os
 import pickle
@@ -50,7 +52,40 @@ def read(tmp_path):
     return read
 
 
+def as_text(data):
+    return base64.b64encode(data).decode()
+
+
+def as_npy(array):
+    np.save(file := io.BytesIO(), array)
+    return as_text(file.getvalue())
+
+
+def sglang_response(ids, **changes):
+    meta = {
+        "prompt_tokens": 2,
+        "completion_tokens": len(ids) - 1,
+        "routed_experts": as_text(ids.astype("<i4").tobytes()),
+    }
+    return {"text": "", "meta_info": meta | changes}
+
+
+def recorder_dump(*records):
+    """Physical expert p is logical expert (p + 1) % E, and the first four have a second copy."""
+    logical = (torch.arange(E + 4).expand(2, -1) + 1) % E
+    return {"records": list(records), "last_physical_to_logical_map": logical}
+
+
+BY_TOKEN = IDS.swapaxes(0, 1)
+PHYSICAL = torch.nn.functional.pad(torch.tensor((IDS - 1) % E), (0, 8 - K), value=-1)
+COUNTS = torch.tensor(np.roll(LOAD, -1, axis=1))
 TRACES = {
+    "per-token.pt": recorder_dump(*({"rank": 0, "topk_ids_of_layer": part} for part in PHYSICAL.split([4, 0, 6], 1))),
+    "sglang.jsonl": lines(sglang_response(BY_TOKEN[:4]), sglang_response(BY_TOKEN[4:])),
+    "vllm.json": json.dumps(
+        {"prompt_routed_experts": BY_TOKEN[:1].tolist(), "choices": [{"routed_experts": BY_TOKEN[1:].tolist()}]}
+    ),
+    "vllm-base64.json": json.dumps({"choices": [{"routed_experts": as_npy(BY_TOKEN.astype(np.uint8))}]}),
     "tokens.jsonl": lines(*TOKENS),
     "misnamed.json": lines(*TOKENS),
     "tokens.jsonl.gz": gzip.compress(lines(*TOKENS).encode()),
@@ -88,6 +123,10 @@ TRACES = {
     },
 }
 TABLES = {
+    "per-pass.pt": recorder_dump(
+        {"global_physical_count": torch.cat([COUNTS - 1, 0 * COUNTS[:, :4]], 1)},
+        {"global_physical_count": torch.cat([torch.zeros(2, 4), torch.ones(2, E)], 1).int()},
+    ),
     "sglang.json": table(LOAD),
     "floats.json": table(LOAD.astype(float)).encode("utf-8-sig"),
     "dense-layers.json": table([0 * LOAD[0], LOAD[0], 0 * LOAD[0], LOAD[1]]),
@@ -133,6 +172,11 @@ def second_line(ids):
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "empty"),
+        ("a.json", json.dumps(sglang_response(BY_TOKEN, prompt_tokens=5)), "must divide"),
+        ("a.json", json.dumps(sglang_response(BY_TOKEN, routed_experts="é?")), "not base64"),
+        ("a.json", json.dumps(sglang_response(BY_TOKEN, routed_experts_dtype="O")), "routed_experts_dtype"),
+        ("a.pt", recorder_dump({"topk_ids_of_layer": PHYSICAL + E}), "does not fit"),
+        ("a.pt", recorder_dump({"rank": 0}), "global_physical_count must be"),
         ("a.jsonl", "\ufeff\r\n\r\n", "empty"),
         ("a.jsonl", lines({"type": "meta"}, {"type": "summary"}), "no routing"),
         ("a.json", '{"topk_ids": []}', "no routing"),
@@ -247,6 +291,13 @@ def test_draws_are_distinct_slices_spread_over_layers_with_the_most_skewed(lengt
     assert f"of the trace's {sum(lengths)} tokens" in sentence
 
 
+def test_few_tokens_of_many_layers_are_not_misread_in_silence(read):
+    assert "by a guess" in read("a.npy", IDS).draws(4, 4)[1]
+    with_dense_layer = read("a.npy", np.concatenate([0 * IDS[:, :1], IDS], axis=1))
+    assert [layer.tolist() for layer in with_dense_layer.layers] == BY_TOKEN.tolist()
+    assert "guess" not in with_dense_layer.draws(4, 4)[1]
+
+
 def test_a_trace_is_replayed_at_the_size_asked_for(read):
     file = read("a.npy", IDS[0])
     (draw,), sentence = file.draws(25, 8)
@@ -264,7 +315,23 @@ def test_the_most_skewed_layer_of_a_table_is_judged_by_share(read):
     assert "3 of the load table's 9" in sentence
 
 
-KEYS = st.sampled_from(["topk_ids", "logical_count", "layer", "meta", "top_k", "type", "0", "1", "²", "x"])
+KEYS = st.sampled_from(
+    [
+        "topk_ids",
+        "logical_count",
+        "layer",
+        "meta",
+        "top_k",
+        "type",
+        "choices",
+        "meta_info",
+        "routed_experts",
+        "0",
+        "1",
+        "²",
+        "x",
+    ]
+)
 JSON = st.recursive(
     st.sampled_from([None, True, "x", -1, 0, 1, 2, 0.5, 1e300, 1 << 63, [0, 1, 2], [1] * E]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -140,7 +140,7 @@ def _gunzip(data: bytes) -> bytes:
 
 
 def _refuse_smaller_model(layers: tuple[Ints, ...], experts: int, top_k: int) -> None:
-    """A router may neglect many experts, but not exactly those above some id, for hundreds of tokens."""
+    """Refuses a long trace that uses just the experts below some id, as a smaller model's does."""
     load = np.sum([np.bincount(ids[ids >= 0], minlength=experts) for ids in layers], axis=0)
     used = np.flatnonzero(load)
     span, tokens = int(used[-1]) + 1, sum(map(len, layers))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import not_a_number, shown, whole
 from epgate.harness.inputs.model_config import EXPERTS, TOP_K
+from epgate.harness.inputs.server_dumps import server_arrays
 from epgate.harness.inputs.tensor_files import MAX_VALUES
 
 Ints = NDArray[np.int64]
@@ -22,6 +23,7 @@ _STATED_EXPERTS = frozenset((*EXPERTS, "n_experts", "experts"))
 _STATED_TOP_K = frozenset((*TOP_K, "top_k", "topk"))
 _STATED = _STATED_EXPERTS | _STATED_TOP_K
 _LAYER = ("layer", "layer_id", "layer_idx")
+_MOST_LAYERS = 128  # a longer axis holds tokens
 _METADATA = ("meta", "metadata", "header", "summary")
 _EXPECTED = "expected topk_ids or top_indices (a trace), or logical_count (a load table)"
 _ANOTHER = "is this file for another model? Choose the model with --model"
@@ -54,7 +56,8 @@ class RoutingParser:
                 self.record(record, number)
         elif isinstance(found, dict):
             self._check_metadata(found)
-            self._named(found)
+            if not self._from_server(found):
+                self._named(found)
         else:
             self._add(None, found, None)
 
@@ -66,6 +69,8 @@ class RoutingParser:
                 self._add(None, record, "0", number)
                 return
             self._check_metadata(record)
+            if self._from_server(record, number):
+                return
             key = _data_key(record)
             if key is not None:
                 self._add(key, record[key], _layer_of(record), number)
@@ -93,6 +98,12 @@ class RoutingParser:
         if not layers:
             raise UsageError("no layer routes any token: every " + ("id is -1 or 0" if self.is_trace else "load is 0"))
         return layers
+
+    def _from_server(self, found: dict[str, Any], source: int = 0) -> bool:
+        arrays = server_arrays(found, self.experts, self.top_k)
+        for key, value in arrays:
+            self._add(key, value, None, source)
+        return bool(arrays)
 
     def _named(self, found: dict[str, Any]) -> None:
         key = _data_key(found)
@@ -134,7 +145,7 @@ class RoutingParser:
             self.states_experts |= stated is not None and name in _STATED_EXPERTS
 
     def _add(self, key: str | None, value: Any, layer: str | None, source: int = 0) -> None:
-        """Rows under `key` (None if unnamed), of `layer` (None if the array's own axes say which)."""
+        """Adds rows found under `key` (None if unnamed), of `layer` (None if the array's own axes say which)."""
         # One token a line is the common case, and numpy is slow on so few values.
         one_token = key in _IDS and self.is_trace and type(value) is list and len(value) == self.top_k
         if one_token and set(map(type, value)) == {int} and min(value) >= -1 and max(value) < self.experts:
@@ -166,8 +177,13 @@ class RoutingParser:
         # A table is [layers, E] or [steps, layers, E]. Traces come in both orders, and have more tokens than layers.
         axis = values.ndim - 2
         if is_trace:
-            axis = int(key == "routed_experts" or values.shape[0] > values.shape[1])
+            # Only a dense layer is all zeros, since no token chooses one expert twice.
+            dense = [self.top_k > 1 and not values.any(axis=(1 - at, 2)).all() for at in (0, 1)]
+            certain = key == "routed_experts" or dense[0] != dense[1]
+            axis = int(key == "routed_experts" or (dense[1] if certain else values.shape[0] > values.shape[1]))
             self.remark = f", read as [{('layers, tokens', 'tokens, layers')[axis]}, K]"
+            if not certain and not axis and values.shape[1] <= _MOST_LAYERS:
+                self.remark += " by a guess: if its tokens come first, as vLLM's do, name the array routed_experts"
         for number, part in enumerate(np.moveaxis(values, axis, 0)):
             self._store(str(number), part, source)
 
@@ -225,12 +241,12 @@ class RoutingParser:
 
 
 def _data_key(record: dict[str, Any]) -> str | None:
-    """Ids come before loads, which are only their summary."""
+    """The key of a record's routing. Ids are preferred to loads, which only summarise them."""
     return next((key for key in _IDS + _LOADS if key in record), None)
 
 
 def _is_metadata(record: dict[str, Any], first: bool) -> bool:
-    """A record without routing must not be a token whose ids went astray."""
+    """Whether a record without routing is metadata, and not a token whose ids are missing."""
     if record.get("type") in _METADATA:
         return True
     of_layer = any(name in record for name in _LAYER)
@@ -290,7 +306,7 @@ def _integers(value: Any, name: str) -> Ints:
 
 
 def _check_numbers(items: list[Any], name: str) -> None:
-    """numpy would read `true` as 1."""
+    """Refuses anything but numbers, since NumPy would read `true` as 1."""
     if not set(map(type, items)) <= {int, float}:
         for index, item in enumerate(items):
             if isinstance(item, list):

@@ -19,6 +19,7 @@ class ModePlan:
     routing: str  # a built-in name, or a file's base name
     routing_argument: str  # as it is given to --routing
     routing_sha256: str | None = None
+    routing_note: str = ""  # how a file was read, and how much of it is used
     cases: tuple[Case, ...] = ()
     notes: tuple[str, ...] = ()
     skip: str | None = None  # why it will not be measured

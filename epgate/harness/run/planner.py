@@ -168,7 +168,8 @@ class Planner:
                     dropped and f"{dropped} of {len(listed)} cases lie past declared limits",
                 )
                 reason = None if cases else "no case lies within the declared limits"
-                yield replace(planned, cases=tuple(cases), notes=tuple(map(str, filter(None, notes))), skip=reason)
+                planned = replace(planned, routing_note=note, notes=tuple(map(str, filter(None, notes))))
+                yield replace(planned, cases=tuple(cases), skip=reason)
 
     def _with_memory(self, plan: SettingPlan, declared: Declaration, node: Node) -> SettingPlan:
         """Adds the memory figures. A gate that was not named, and whose own sizes alone do not fit, is not measured."""

@@ -57,6 +57,7 @@ def show(plans: Sequence[SettingPlan], console: Console) -> None:
             cases = [len(mode.cases) for mode in modes if mode.cases]
             detail = f"{count(sum(cases), 'case')} under {count(len(cases), 'routing')}"
             rows.append((gate, detail if cases else f"not measured: {modes[0].skip}"))
+        rows += dict.fromkeys((mode.routing, mode.routing_note) for mode in plan.modes)
         rows.append(("load", plan.subject.crash))
         say_table(console, [(f"  {name}", text) for name, text in rows if text])
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from epgate.harness.run.measurement import Measurement
-from epgate.harness.views.text import COLOURS, WORDS, Cell, count, one_line, quoted, say, say_table
+from epgate.harness.views.text import COLOURS, WORDS, TableCell, count, one_line, quoted, say, say_table
 from epgate.receipts.schema import Receipt, Result, worst
 
 MOST_FAILURES = 6  # shown for one receipt, which holds them all
@@ -14,7 +14,7 @@ MOST_FAILURES = 6  # shown for one receipt, which holds them all
 
 def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -> None:
     # By subject and size, then by gate, then by column.
-    tables: dict[str, dict[str, dict[str, Cell]]] = defaultdict(lambda: defaultdict(dict))
+    tables: dict[str, dict[str, dict[str, TableCell]]] = defaultdict(lambda: defaultdict(dict))
     for measured, receipt in runs:
         plan, asked = measured.plan, measured.asked(receipt)
         table = tables[plan.subject.spec.given + plan.size + (f" ({plan.share_note})" if plan.share_note else "")]
@@ -26,9 +26,12 @@ def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -
         say(console, "\n" + one_line(title), "bold")
         rows = ([f"  {gate}", *(row.get(column, "") for column in columns)] for gate, row in table.items())
         say_table(console, [["", *((column, "bold") for column in columns)], *rows])
+    files = ((mode.routing, mode.routing_note) for measured, _ in runs for mode in measured.plan.modes)
+    for name, note in dict.fromkeys(file for file in files if file[1]):
+        say(console, one_line(f"{name}: {note}"), "dim")
 
 
-def _cell(asked: Sequence[Result]) -> Cell:
+def _cell(asked: Sequence[Result]) -> TableCell:
     if not asked:
         return "declared limit", "dim"
     verdict = worst(result.verdict for result in asked)

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from epgate.harness.views.summary import Matrix, Summary
-from epgate.harness.views.text import COLOURS, WORDS, Cell, one_line, quoted, say, say_table
+from epgate.harness.views.text import COLOURS, WORDS, TableCell, one_line, quoted, say, say_table
 
 
 def show(summary: Summary, console: Console) -> None:
@@ -30,7 +30,7 @@ def show_rejected(rejected: list[tuple[str, str]], console: Console) -> None:
 
 
 def _table(matrix: Matrix, console: Console) -> None:
-    rows: list[list[Cell]] = [[("  gate", "bold"), *((f"world {world}", "bold") for world in matrix.worlds)]]
+    rows: list[list[TableCell]] = [[("  gate", "bold"), *((f"world {world}", "bold") for world in matrix.worlds)]]
     for gate, boxes in matrix.rows().items():
         rows.append([f"  {gate}", *((words, COLOURS[verdict] if verdict else "dim") for verdict, words in boxes)])
     say_table(console, rows)

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from epgate.receipts.schema import Verdict
 
-Cell = str | tuple[str, str]  # text, or text and its style
+TableCell = str | tuple[str, str]  # text, or text and its style
 
 WORDS: dict[Verdict, str] = {"passed": "passed", "failed": "FAILED", "not_measured": "not measured"}
 COLOURS: dict[Verdict, str] = {"passed": "green", "failed": "bold red", "not_measured": "yellow"}
@@ -42,7 +42,7 @@ def say(console: Console, text: str = "", style: str = "") -> None:
     console.print(_text(console, text, style), soft_wrap=True)
 
 
-def say_table(console: Console, rows: Iterable[Sequence[Cell]]) -> None:
+def say_table(console: Console, rows: Iterable[Sequence[TableCell]]) -> None:
     """Prints rows in columns at their full width: a table fitted to a narrow log would cut verdicts short."""
     table = Table.grid(padding=(0, 3))
     for row in rows:
