@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,8 @@ class Project:
         self.folder = folder
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("EPGATE")}
 
-    def start(self, *words, launcher=()):
-        command = [sys.executable, *launcher, str(ROOT / "run_gates.py"), *map(str, words)]
+    def start(self, *words, launcher=(), prefix=()):
+        command = [*prefix, sys.executable, *launcher, str(ROOT / "run_gates.py"), *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
 
@@ -33,6 +34,13 @@ class Project:
 
     def __call__(self, *words, launcher=()):
         return self.finish(self.start(*words, launcher=launcher))
+
+    def wait_until(self, condition):
+        for _ in range(3000):
+            if condition():
+                return
+            time.sleep(0.1)
+        pytest.fail("it never came to that")
 
     def receipts(self):
         payloads = [json.loads(path.read_bytes())["payload"] for path in self.folder.glob(".epgate/receipts/**/*.json")]

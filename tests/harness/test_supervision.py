@@ -3,7 +3,6 @@
 import shutil
 import signal
 import socket
-import time
 from pathlib import Path
 
 import psutil
@@ -39,14 +38,6 @@ def survivors(project):
     pids = [int(path.name) for path in (project.folder / "pids").iterdir()]
     assert pids
     return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
-
-
-def wait_until(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.1)
-    pytest.fail("it never came to that")
 
 
 def check_receipts(project, names):
@@ -92,11 +83,11 @@ def test_two_agents_write_one_set_of_receipts(project):
 @pytest.mark.slow
 def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
     running = project.start("run", *subjects("Hangs"), "--world", 2, "--routing", "balanced", *CASES)
-    wait_until((project.folder / "hanging").exists)
+    project.wait_until((project.folder / "hanging").exists)
     running.send_signal(how)
     code, text = project.finish(running)
     if how == signal.SIGKILL:
-        wait_until(lambda: not survivors(project))
+        project.wait_until(lambda: not survivors(project))
         assert not project.receipts()
         return
     assert code == 3 and "interrupted" in text and not survivors(project)
@@ -109,7 +100,7 @@ def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
 def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     running = project.start("run")
     supervisor = psutil.Process(running.pid)
-    wait_until(lambda: sum(len(keeper.children(recursive=True)) > 1 for keeper in supervisor.children()) == 2)
+    project.wait_until(lambda: sum(len(keeper.children(recursive=True)) > 1 for keeper in supervisor.children()) == 2)
     started = supervisor.children(recursive=True)
     running.send_signal(signal.SIGTERM)
     code, text = project.finish(running)
@@ -122,14 +113,14 @@ def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
 @pytest.mark.slow
 def test_a_killed_host_leaves_no_process(project, generation):
     running = project.start("run", *subjects("Hangs"), "--world", 2, *CASES)
-    wait_until((project.folder / "hanging").exists)
+    project.wait_until((project.folder / "hanging").exists)
     victim = psutil.Process(running.pid)
     for _ in range(generation):
         (victim,) = victim.children()
     victim.kill()
     code, text = project.finish(running)
     assert code == 3 and "has gone" in text, text
-    wait_until(lambda: not survivors(project))
+    project.wait_until(lambda: not survivors(project))
 
 
 @pytest.mark.slow
