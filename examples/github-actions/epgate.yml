@@ -1,9 +1,14 @@
-# Copy this to .github/workflows/, and policy.toml to .ci/. Make `admit` a required check.
-# .ci/requirements.txt pins epgate and what the subject needs. See docs/receipts.md, "Gating a merge".
+# Copy this to .github/workflows/, and policy.toml and requirements.txt to .ci/. Make `admit` a required check.
+# See docs/receipts.md, "Gating a merge".
 name: epgate
 
 on:
-  pull_request:
+  # Unlike pull_request, this runs the base branch's workflow, and gives a fork's change the key.
+  # Use it only once the environment below has required reviewers.
+  pull_request_target:
+
+env:
+  PYTHON_VERSION: "3.12"
 
 permissions:
   contents: read
@@ -15,18 +20,22 @@ jobs:
     environment: gpu-signing
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           ref: ${{ github.event.pull_request.base.sha }}
           path: base
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
+          ref: ${{ github.event.pull_request.head.sha }}
           path: change
           persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ env.PYTHON_VERSION }}
       - name: Install the base branch's epgate
         run: |
-          python3 -m venv "$RUNNER_TEMP/venv"
+          python -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install -r base/.ci/requirements.txt
       - name: Measure
         working-directory: change
@@ -35,7 +44,7 @@ jobs:
         run: >-
           "$RUNNER_TEMP/venv/bin/epgate" run --subject moe/transport.py:Transport
           --device cuda --world 8 --model qwen3.5-397b --out "$RUNNER_TEMP/receipts"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: receipts
@@ -52,21 +61,22 @@ jobs:
       run:
         shell: bash  # with pipefail
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           ref: ${{ github.event.pull_request.base.sha }}
           path: base
           persist-credentials: false
       # Read, never run.
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
+          ref: ${{ github.event.pull_request.head.sha }}
           path: change
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
-          python-version: "3.12"
+          python-version: ${{ env.PYTHON_VERSION }}
       - run: pip install -r base/.ci/requirements.txt
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         continue-on-error: true  # with no receipts, `verify` denies and says what is missing
         with:
           name: receipts
