@@ -31,6 +31,11 @@ def test_the_command_line_wins_one_option_at_a_time(pyproject):
     assert make_request(subjects=["all-to-all"]) == Request(subjects=["all-to-all"], worlds=[2, 4], tokens=[8])
 
 
+def test_tokens_may_be_a_list(pyproject):
+    pyproject.write_text("[tool.epgate]\ntokens = [1, 4096]\ncompile-timeout = 60\nshare = 8")
+    assert make_request() == Request(tokens=[1, 4096], compile_timeout=60, share=8)
+
+
 def test_paths_start_from_the_file_and_names_stay_names(pyproject, tmp_path, monkeypatch):
     for name in ("trace.npy", "config.json", "ci.key"):
         (tmp_path / name).touch()
@@ -60,6 +65,7 @@ def test_a_file_without_the_table_changes_nothing(pyproject, text):
         ("[tool.epgate]\nworld = 2.5", "fractional"),
         ("[tool.epgate]\nworld = 2\nworlds = [4]", "not both"),
         ("[tool.epgate]\ntimeout = nan", "finite"),
+        ("[tool.epgate]\noption = { scale = inf }", "finite"),
         ("[tool.epgate]\nworld = ", "not valid TOML"),
         ("[tool]\nepgate = 3", "must be a table"),
     ],

@@ -23,7 +23,7 @@ WITH_GEMMS = ("experts", "layer")
 
 
 class _Stopped(Exception):
-    """The subject's entry says why."""
+    """The subject could not answer. The reason is in its result."""
 
 
 class BlackBox:

@@ -12,7 +12,7 @@ _SAMPLE = 7  # one token in this many rules out nearly every program, at that sh
 
 
 def fit(tokens: Tokens, answers: Outputs, homes: Tensor, declared: str) -> Arithmetic:
-    """`homes` [E] is the rank of each expert."""
+    """The known programs that give these outputs. `homes` [E] is the rank of each expert."""
     ranks = torch.cat([homes, torch.tensor([-1])])[tokens.ids]
 
     def misses(program: Program, step: int = 1, asked: Outputs = answers) -> int:

@@ -37,7 +37,7 @@ class Outputs:
         )
 
     def differ_from(self, values: Tensor) -> Tensor:
-        """[T,H]: where any of the outputs has other bits."""
+        """Where [T,H] any of the outputs differs from these values."""
         wrong = torch.zeros(values.shape, dtype=torch.bool)
         for output in self.outputs:
             wrong |= raw(output) != raw(values)
@@ -45,12 +45,12 @@ class Outputs:
 
 
 def disagreement(first: Outputs, second: Outputs) -> Tensor:
-    """[T,H]. A trainer and a server put a token on other ranks and in other batches, so every output counts."""
+    """Where [T,H] any output of one subject differs from any of the other, on whichever rank and in any batch."""
     return first.differ_from(second.outputs[0]) | second.differ_from(first.outputs[0])
 
 
 def unlike_values(first: Outputs, second: Outputs, token: int, column: int) -> list[tuple[int, Tensor]] | None:
-    """From each subject a rank and its output at this element, where two such have other bits."""
+    """A rank and its output at this element from each subject, chosen so that the two differ, if any do."""
     for rank, output in zip(first.ranks, first.outputs, strict=True):
         for other_rank, other in zip(second.ranks, second.outputs, strict=True):
             if raw(output)[token, column] != raw(other)[token, column]:

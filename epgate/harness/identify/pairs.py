@@ -7,7 +7,7 @@ from epgate.gates.identify.tokens import Tokens
 from epgate.harness.identify import smallest
 from epgate.harness.identify.black_box import BlackBox
 from epgate.harness.identify.outputs import disagreement, unlike_values
-from epgate.harness.identify.results import Difference, PairResult, SmallestInput
+from epgate.harness.identify.results import PairResult, SmallestInput, StageDifference
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,24 @@ class SumDifference:
 
 
 def compare(pair: PairResult, first: BlackBox, second: BlackBox, tokens: Tokens) -> SumDifference | None:
-    """Fill `pair` in, but for its smallest input."""
+    """Records in `pair` where the two differ, and returns the sums from which to find a smallest input."""
     wires = first.declared.wire, second.declared.wire
     if {first.declared.kind, second.declared.kind} <= {"transport", "redundant"} or wires[0] != wires[1]:
         pair.compared.append("dispatch")
         if wires[0] != wires[1]:
-            pair.differences.append(Difference("dispatch", f"the experts get their rows as {' and as '.join(wires)}"))
+            pair.differences.append(
+                StageDifference("dispatch", f"the experts get their rows as {' and as '.join(wires)}")
+            )
     if first.dense and second.dense:
         pair.compared.append("experts")
         if detail := _experts_difference(first, second):
-            pair.differences.append(Difference("experts", detail))
+            pair.differences.append(StageDifference("experts", detail))
     pair.compared.append("combine")
     differs = disagreement(first.sums, second.sums)
     if differs.any():
-        pair.differences.append(Difference("combine", f"{int(differs.sum()):,} of {differs.numel():,} sums differ"))
+        pair.differences.append(
+            StageDifference("combine", f"{int(differs.sum()):,} of {differs.numel():,} sums differ")
+        )
     pair.agree = not pair.differences
     return SumDifference(pair, first, second, smallest.candidates(tokens, differs)) if differs.any() else None
 
@@ -55,7 +59,7 @@ def _experts_difference(first: BlackBox, second: BlackBox) -> str | None:
 
 
 def smallest_input(difference: SumDifference, tokens: Tokens, tried: list[tuple[int, int]]) -> SmallestInput | None:
-    """The first candidate on which both really differed when given it alone. Their `alone` follow `tried`."""
+    """The first candidate on which the two still differed when given it alone. `tried` is in the order given."""
     first, second = difference.first, difference.second
     for token, column in difference.candidates if first.answered and second.answered else ():
         if outputs := unlike_values(first.alone, second.alone, tried.index((token, column)), column):

@@ -67,7 +67,7 @@ class SmallestInput:
 
 
 @dataclass(frozen=True)
-class Difference:
+class StageDifference:
     stage: Stage
     detail: str
 
@@ -77,7 +77,7 @@ class PairResult:
     subjects: list[str]
     agree: bool | None = None  # None: one of them could not be probed
     compared: list[Stage] = field(default_factory=list)
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[StageDifference] = field(default_factory=list)
     smallest: SmallestInput | None = None
 
 

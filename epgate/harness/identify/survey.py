@@ -69,7 +69,7 @@ def survey(planner: Planner, cluster: Cluster) -> Identification:
 
 
 def _load(planner: Planner, cluster: Cluster, spec: SubjectSpec, world: int) -> tuple[SubjectInfo, SubjectResult]:
-    """The entry has a reason if the subject cannot be asked anything."""
+    """Loads a subject. Its result has a reason if it cannot be asked anything."""
     request = planner.request
     probe = Probe(cluster, spec, request)
     declared = probe.subject.declared
@@ -85,7 +85,7 @@ def _load(planner: Planner, cluster: Cluster, spec: SubjectSpec, world: int) -> 
 
 
 def _common_geometry(geometry: Geometry, world: int, declarations: list[Declaration]) -> tuple[Geometry, list[str]]:
-    """H and K are always the model's. E and I shrink where the subjects take expert weights that would not fit."""
+    """A geometry for all the subjects: the model's H and K, with E and I cut down if the weights are large."""
     limits = [declared.limits for declared in declarations]
     geometry = replace(geometry, max_tokens=min([geometry.max_tokens, *filter(None, (it.max_tokens for it in limits))]))
     weighty = any(declared.kind in (*WITH_GEMMS, "redundant") for declared in declarations)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
@@ -16,6 +16,7 @@ from epgate.receipts.policy import unknown
 
 # An option goes by its field's name, or by its flag.
 _SPELLINGS = {spelling: name for name, option in OPTIONS.items() for spelling in (name, option.metadata["flag"])}
+_FINITE = ConfigDict(allow_inf_nan=False)
 
 
 def make_request(**given: Any) -> Request:
@@ -54,7 +55,7 @@ def read_options(given: object, bases: Sequence[Path], source: str) -> dict[str,
         if name in found:
             raise UsageError(f"{source}: give {name} or {OPTIONS[name].metadata['flag']}, not both.")
         try:
-            found[name] = TypeAdapter(Request.__annotations__[name]).validate_python(value)
+            found[name] = TypeAdapter(Request.__annotations__[name], config=_FINITE).validate_python(value)
         except ValidationError as error:
             problem = error.errors()[0]
             cause = problem["msg"].removeprefix("Value error, ")
@@ -78,7 +79,7 @@ def _subject(text: str, bases: Sequence[Path]) -> str:
 
 
 def _file(text: str, bases: Sequence[Path]) -> str:
-    """A name that is no file stays a name."""
+    """The path of the file that `text` names under one of `bases`, or else `text` itself."""
     paths = (base / text for base in bases if base != Path.cwd())
     path = next((path for path in paths if os.path.isfile(path) or os.path.isfile(path / "config.json")), None)
     return _from_here(path) if path else text

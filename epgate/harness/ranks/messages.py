@@ -19,11 +19,11 @@ from epgate.subjects.protocols import Geometry
 _CLASSES: list[type["Message"]] = []
 
 
-class Record(BaseModel):
+class Payload(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Message(Record):
+class Message(Payload):
     def __init_subclass__(cls) -> None:
         _CLASSES.append(cls)
 
@@ -66,7 +66,7 @@ class DumpStacks(Message):
     ranks: list[int]
 
 
-class RankDump(Record):
+class RankDump(Payload):
     stack: str = ""  # as faulthandler writes it
     log: str = ""  # the end of the rank's output
 
@@ -94,7 +94,7 @@ class Exited(RankEvent):
     code: int
 
 
-class Interruption(Record):
+class Interruption(Payload):
     """Why a rank did not carry an order out to its end."""
 
     cause: Literal["raised", "import_error", "bad_subject", "abandoned", "not_measured", "gate_crashed"]
@@ -126,7 +126,7 @@ class Placement(Reply):
     gpu_id: str | None
 
 
-class Rendezvous(Record):
+class Rendezvous(Payload):
     """Where a new set of ranks meets: in a file on one host, or else under a prefix in torchrun's store."""
 
     file: str | None = None
@@ -165,7 +165,7 @@ class LoadSubject(Order):
     options: dict[str, Any]
 
 
-class Loaded(Reply):
+class SubjectLoaded(Reply):
     declared: Declaration | None = None
     backend: str | None = None  # None: the device's own
 

@@ -11,7 +11,7 @@ from epgate.harness.ranks.compilers import in_compiler
 
 GRACE_SECONDS = 0.5  # for the others to finish, once one rank has left the case
 IDLE_SECONDS = 2.0
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1.0  # between looks at what the processes are doing, while no rank says anything
 
 R = TypeVar("R", bound=m.Reply)
 
@@ -55,7 +55,7 @@ class RankPool:
         start = round_start = busy_at = time.monotonic()
         deadline, cpu_seconds, interrupted = start + seconds, -1.0, False
         while len(replies.by_rank.keys() | replies.exited.keys()) < self.world:
-            event = self.cluster.next_event(min(deadline - time.monotonic(), POLL_SECONDS))
+            event = self.cluster.next_event(min(deadline - time.monotonic(), POLL_SECONDS / (1 + stop_when_idle)))
             now = time.monotonic()
             if event is not None:
                 busy_at = now

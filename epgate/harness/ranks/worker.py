@@ -66,21 +66,21 @@ class Worker:
             self.group = devices.join(order.rendezvous, order.backend, self.rank, self.world, self.device)
         return m.Joined(note=note if order.backend == "nccl" else None)
 
-    def _load(self, order: m.LoadSubject) -> m.Loaded:
+    def _load(self, order: m.LoadSubject) -> m.SubjectLoaded:
         self.options = order.options
         try:
             self.subject_class: Any = load(order.spec)
             self.declared = declaration_of(self.subject_class, self.options)
         except UsageError as error:
-            return m.Loaded(interruption=m.Interruption(cause="bad_subject", error=str(error)))
+            return m.SubjectLoaded(interruption=m.Interruption(cause="bad_subject", error=str(error)))
         except BaseException as error:
             interruption = _raised(SubjectError("setup", error))
             if isinstance(error, Exception):
                 interruption.cause = "import_error"
-            return m.Loaded(interruption=interruption)
+            return m.SubjectLoaded(interruption=interruption)
         # Where only the gate uses the group, NCCL would add nothing but kernels that spin on a shared GPU.
         gloo = getattr(self.subject_class, "backend", None) == "gloo" or self.declared.kind not in DISTRIBUTED
-        return m.Loaded(declared=self.declared, backend="gloo" if gloo else None)
+        return m.SubjectLoaded(declared=self.declared, backend="gloo" if gloo else None)
 
     def _obstacle(self, order: m.CheckAvailable) -> str | None:
         reason = None

@@ -79,7 +79,9 @@ class CaseRunner:
             return CaseResult("not_measured", f"the ranks could not start: {breakdown(started)}", broke_down=True)
         self.placements = placements
         self.notes |= {reply.note for reply in started.by_rank.values() if reply.note}
-        loaded = self._ask(subject.load_order, m.Loaded, subject.import_deadline + subject.load_seconds * self.world)
+        loaded = self._ask(
+            subject.load_order, m.SubjectLoaded, subject.import_deadline + subject.load_seconds * self.world
+        )
         if loaded.compiling:
             return CaseResult("not_measured", f"while the subject was imported, {STILL_COMPILING}", broke_down=True)
         if not loaded.clean:

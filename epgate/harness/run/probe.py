@@ -49,8 +49,8 @@ class Probe:
         if not machine.clean:
             raise CannotMeasure(f"no rank could start: {breakdown(machine)}")
         self.subject = subject = SubjectInfo(spec, request, machine.by_rank[0].environment)
-        replies = self._pool.ask(subject.load_order, m.Loaded, subject.import_deadline)
-        reply = replies.by_rank.get(0, m.Loaded())
+        replies = self._pool.ask(subject.load_order, m.SubjectLoaded, subject.import_deadline)
+        reply = replies.by_rank.get(0, m.SubjectLoaded())
         subject.seen, subject.load_seconds = reply.seen, replies.seconds
         match reply.interruption:
             case m.Interruption(cause="bad_subject", error=error):

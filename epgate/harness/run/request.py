@@ -10,7 +10,7 @@ from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, FiniteFloat, JsonValue
+from pydantic import BeforeValidator, JsonValue
 
 from epgate.harness.errors import UsageError
 from epgate.receipts.policy import Whole
@@ -47,9 +47,9 @@ class Request:
     options: dict[str, JsonValue] = _option("option", "NAME=VALUE", "A keyword for the subject's constructor.", {})
     seed: Whole = _option("seed", "N", "Of every input.", 0)
     soak: Whole = _option("soak", "ROUNDS", "Further rounds for the sequence gates.", 0)
-    timeout: FiniteFloat | None = _option("timeout", "SECONDS", "The deadline for one case.", shown="60 or more")
-    compile_timeout: FiniteFloat = _option("compile-timeout", "SECONDS", "How long a case may compile.", 900.0)
-    shrink: FiniteFloat = _option("shrink", "SECONDS", "Time to spend cutting a failure down.", 10.0)
+    timeout: float | None = _option("timeout", "SECONDS", "The deadline for one case.", shown="60 or more")
+    compile_timeout: float = _option("compile-timeout", "SECONDS", "How long a case may compile.", 900.0)
+    shrink: float = _option("shrink", "SECONDS", "Time to spend cutting a failure down.", 10.0)
     out: Path = _option("out", "DIR", "Where receipts go.", Path(".epgate", "receipts"))
     key: Name | None = _option("key", "FILE", "A private key or signer URI.", shown="EPGATE_KEY, or a local key")
 

@@ -63,7 +63,7 @@ class Signing:
 
 
 def open_signer(key: str | Path | None) -> Signing:
-    """From a file or a signer URI; else from EPGATE_KEY, which may also hold the PEM itself; else a local key."""
+    """The signer for a key file or URI, or else for EPGATE_KEY, which may also hold a PEM, or else a local key."""
     if key is None and KEY_VARIABLE not in os.environ:
         return _local()
     text = os.environ[KEY_VARIABLE] if key is None else str(key)
@@ -167,7 +167,7 @@ def _secret(name: str) -> str:
 
 
 def _private(receipt: Receipt) -> Receipt:
-    """The last look before signing: no free text leaves with a path, a user's name or a secret in it."""
+    """The receipt with paths, users' names and secrets removed from its free text."""
 
     def clean(text: str | None) -> str | None:
         if text and len(text) > _MAX_REASON:

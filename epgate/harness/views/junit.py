@@ -12,7 +12,7 @@ from epgate.receipts.schema import Receipt
 
 
 def write_junit(receipts: Iterable[Receipt], path: Path | str) -> None:
-    """A suite for each receipt, a case for each mode. Not measured is an error: CI shows a skip as green."""
+    """Writes a suite for each receipt and a case for each mode. Not measured is an error, as a skip looks green."""
     top = Element("testsuites", name="epgate")
     for receipt in receipts:
         name = _clean(f"{describe_subject(receipt)}, world {receipt.setting.world}")

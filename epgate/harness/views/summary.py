@@ -17,8 +17,8 @@ _ORDER = {name: at for at, name in enumerate(dict.fromkeys(gate.name for gate in
 
 
 @dataclass(frozen=True)
-class Line:
-    """One mode."""
+class ModeVerdict:
+    """The verdict of one mode at one world."""
 
     world: int
     gate: str
@@ -32,7 +32,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Problem:
+class ProblemGroup:
     """Modes that failed, or were not measured, for one reason."""
 
     verdict: Verdict
@@ -48,7 +48,7 @@ class Matrix:
     subject: str
     setting: str
     receipts: list[Receipt]
-    lines: list[Line]
+    lines: list[ModeVerdict]
 
     @property
     def worlds(self) -> list[int]:
@@ -65,8 +65,8 @@ class Matrix:
             boxes.setdefault(line.gate, {}).setdefault(line.world, []).append(line.verdict)
         return {gate: [_box(row.get(world, [])) for world in self.worlds] for gate, row in boxes.items()}
 
-    def problems(self) -> list[Problem]:
-        groups: dict[tuple[Verdict, int, str, str], list[Line]] = {}
+    def problems(self) -> list[ProblemGroup]:
+        groups: dict[tuple[Verdict, int, str, str], list[ModeVerdict]] = {}
         for line in self.lines:
             if line.verdict != "passed":
                 gate = line.gate if line.verdict == "failed" else ""
@@ -77,7 +77,7 @@ class Matrix:
             if gate:
                 what = f"{gate}, routing {', '.join(line.routing for line in lines)}"
             rerun = lines[0].cell.result.rerun if gate and lines[0].cell else None
-            found.append(Problem(verdict, f"world {world}, {what}", reason, rerun))
+            found.append(ProblemGroup(verdict, f"world {world}, {what}", reason, rerun))
         return found
 
     def facts(self) -> list[tuple[str, str]]:
@@ -159,10 +159,12 @@ def summarise(shelf: Shelf) -> Summary:
     return Summary(shelf, matrices)
 
 
-def _lines(cells: dict[Where, Cell], receipt: Receipt) -> list[Line]:
-    """With the modes that a narrowed run left out, so that a part does not look like the whole."""
+def _lines(cells: dict[Where, Cell], receipt: Receipt) -> list[ModeVerdict]:
+    """Every mode's verdict, including those that a narrowed run left out, so that a part does not look whole."""
     lines = {
-        (where.world, where.gate, where.routing): Line(where.world, where.gate, cell.result.routing, cell.verdict, cell)
+        (where.world, where.gate, where.routing): ModeVerdict(
+            where.world, where.gate, cell.result.routing, cell.verdict, cell
+        )
         for where, cell in cells.items()
     }
     subject, worlds = receipt.subject, {where.world for where in cells}
@@ -173,7 +175,7 @@ def _lines(cells: dict[Where, Cell], receipt: Receipt) -> list[Line]:
     for mode in applicable:
         for world in worlds if mode.on_ranks else {where.world for where in cells} & {1}:
             key = (world, mode.gate.name, mode.routing)
-            lines.setdefault(key, Line(*key, "not_measured", None))
+            lines.setdefault(key, ModeVerdict(*key, "not_measured", None))
     return sorted(lines.values(), key=lambda line: (_ORDER.get(line.gate, len(_ORDER)), line.gate, line.world))
 
 
