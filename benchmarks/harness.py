@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.inputs.models import PRESETS
 from epgate.receipts.schema import Receipt, Result
 

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.run.signing import open_signer
 
 EPGATE = [sys.executable, "-m", "epgate"]

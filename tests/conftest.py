@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.receipt_files import read_receipts
 
 ROOT = Path(__file__).parents[1]
 
@@ -43,8 +43,8 @@ def measure(tmp_path):
         command = [sys.executable, ROOT / "run_gates.py", "run", "--out", tmp_path / "out", "--timeout=300", *words]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert done.returncode == status, done.stdout + done.stderr
-        shelf = read_receipts([tmp_path / "out"], None)
-        assert not shelf.rejected
-        return shelf.receipts
+        receipt_files = read_receipts([tmp_path / "out"], None)
+        assert not receipt_files.rejected
+        return receipt_files.receipts
 
     return run

@@ -81,7 +81,7 @@ def versions(receipts: Iterable[Receipt]) -> list[list[Receipt]]:
     for receipt in sorted(receipts, key=lambda receipt: receipt.created):
         code = receipt.subject.code
         own: dict[object, object] = {"subject": describe_subject(receipt), "suite": receipt.suite}
-        own |= {(file.origin, file.path): file.sha256 for file in code.files}
+        own |= {(file.origin, file.path): file.sha256 for file in code.files if file.check != "guard"}
         own |= {("library", library.name): library.sha256 for library in code.libraries}
         # A file that only some runs imported does not make another version.
         for known, members in groups:

@@ -1,14 +1,17 @@
 """The admission decision. It reads no file and no clock."""
 
+import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from epgate.receipts.coverage import describe_size
 from epgate.receipts.difference import world_dependent
 from epgate.receipts.format1 import ran_fewer_experts
 from epgate.receipts.requirement import Evidence, ListedMode, Requirement, routing_of, shape_of
-from epgate.receipts.schema import Receipt, Result, Subject, Verdict, worst
+from epgate.receipts.schema import Receipt, Result, Setting, Subject, Verdict, worst
+from epgate.receipts.unresolved import is_untouched, was_measured_again
 
 Catalogue = Callable[[Subject], Sequence[ListedMode]]
 Key = tuple[int, str, str]  # world, gate, routing
@@ -35,6 +38,7 @@ class Gap:
     world: int | None
     mode: ListedMode | None
     why: str
+    setting: Setting | None = None  # where it must be measured in another than the one that was judged
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,10 @@ def judge(
     failures += _failures_across_worlds(requirement, usable)
     failed = {(f.receipt.setting.world, f.result.gate, routing_of(f.result)) for f in failures}
     notes = list(best.notes)
+    if best.verdict == "passed":
+        again, lapsed = _unresolved(requirement, evidence, best.basis, catalogue)
+        best = replace(best, gaps=again)
+        notes += lapsed
     if elsewhere:
         notes.append(f"this code also has {elsewhere} failed result(s) in modes that this requirement leaves out")
     wholes = (item.receipt.setting.whole_geometry for item in evidence)
@@ -148,7 +156,7 @@ def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
         geometry = (item.receipt.format == 1 and setting.whole_geometry) or setting.geometry
         sizes = geometry.model_copy(update={"experts": item.nominal_experts}) if item.nominal_experts else geometry
         variants = alike.setdefault((declared, sizes, setting.gpu, setting.wire), {})
-        variants.setdefault((links, subject.code.libraries), []).append(item)
+        variants.setdefault((links, subject.code), []).append(item)
     groups = {}
     for variants in alike.values():
         for first in variants.values():
@@ -156,17 +164,35 @@ def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
             parts: dict[str, object] = {}
             for items in (first, *(other for other in variants.values() if other is not first)):
                 own = _parts(items[0].receipt)
-                if all(parts.get(name, value) == value for name, value in own.items()):
+                if _agree(parts, own):
                     parts |= own
                     group += items
             groups[frozenset(map(id, group))] = sorted(group, key=lambda item: -item.receipt.setting.world)
     return list(groups.values())
 
 
+def _agree(one: dict[str, object], other: dict[str, object]) -> bool:
+    """A variable that one of them does not list was unset there, if it lists that variable's prefix."""
+    for first, second in ((one, other), (other, one)):
+        prefixes = tuple(name[:-1] for name in second if name.startswith("$") and name.endswith("*"))
+        if any(
+            second.get(name, None if name.startswith(prefixes) else value) != value for name, value in first.items()
+        ):
+            return False
+    return True
+
+
 def _parts(receipt: Receipt) -> dict[str, object]:
     setting = receipt.setting
     links: dict[str, object] = {"": (setting.topology, setting.backend)} if setting.world > 1 else {}
-    return links | {library.name: library for library in receipt.subject.code.libraries}
+    code, parts = receipt.subject.code, links
+    for library in code.libraries:
+        parts[library.name] = {other.build for other in code.libraries if other.name == library.name}
+    # Files from outside the checkout may not have been compared with anything here.
+    parts |= {
+        f"/{file.path}": file.sha256 for file in code.files if file.check == "always" and file.origin != "subject"
+    }
+    return parts | {f"${variable.name}": variable.value for variable in code.variables}
 
 
 def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue) -> Assessment:
@@ -177,7 +203,7 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
         group = [item for item in group if not requirement.mismatch(item.receipt)]
         passes = _passes(requirement, group)
-    used = [library.name for item in group for library in item.receipt.subject.code.libraries]
+    used = [library for item in group for library in item.receipt.subject.code.libraries]
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
     notes += sorted({note for item in group for note in item.unchecked})
     return Assessment(
@@ -302,6 +328,40 @@ def _failures(
     return found, elsewhere
 
 
+def _unresolved(
+    requirement: Requirement, evidence: Sequence[Evidence], basis: Sequence[Evidence], catalogue: Catalogue
+) -> tuple[tuple[Gap, ...], list[str]]:
+    """Stale failures that must be measured again before the passes in `basis` count, and notes on the others."""
+    stale = {id(item.receipt): item for item in evidence if item.stale is not None}
+    failures, _ = _failures(requirement, stale.values(), catalogue)
+    if not failures:
+        return (), []
+    current = [item for item in evidence if item.stale is None]
+    modes = {mode.gate: mode for mode in catalogue(basis[0].receipt.subject) if mode.barred_by is None}
+    gaps, notes = [], []
+    for _, group in itertools.groupby(failures, key=lambda failure: failure.source):
+        members = list(group)
+        source, receipt = members[0].source, members[0].receipt
+        gates = {mode.gate for mode in catalogue(receipt.subject)}
+        results = [
+            result
+            for result in (failure.result for failure in members)
+            if (result.gate in modes or result.gate not in gates)
+            and not was_measured_again(receipt, result, current, in_a_gate=result.gate in gates)
+        ]
+        if not results:
+            continue
+        said = f"an earlier version failed at {describe_size(receipt)} (in {source}), and that was not measured again"
+        if not is_untouched(stale[id(receipt)], current):
+            notes.append(said)
+            continue
+        for result in results:
+            mode = replace(modes[result.gate], routing=result.routing) if result.gate in modes else None
+            why = f"{said}; since then {stale[id(receipt)].stale}"
+            gaps.append(Gap(receipt.setting.world, mode, why, receipt.setting))
+    return tuple(dict.fromkeys(gaps)), notes
+
+
 def _failures_across_worlds(requirement: Requirement, usable: Iterable[Evidence]) -> list[FailedResult]:
     worlds = requirement.rule.world
     required = {id(item.receipt): item for item in usable if worlds is None or item.receipt.setting.world in worlds}
@@ -326,7 +386,9 @@ def _reasons(
             ranked.append((2, receipt, old))
         else:
             ranked.append((4 if id(item) in judged else 3, receipt, None))
-    apart = "measured only in another setting (geometry, topology, GPU or library), and settings do not add up"
+    apart = (
+        "measured only in another setting (geometry, topology, GPU, library or variable), and settings do not add up"
+    )
     return {
         (receipt.setting.world, result.gate, routing_of(result)): why
         or receipt.explain(result)

@@ -57,7 +57,8 @@ def world_dependent(receipts: Iterable[Receipt]) -> Iterator[tuple[Receipt, Resu
     for receipt in sorted(receipts, key=lambda receipt: receipt.setting.world):
         setting, code, software = receipt.setting, receipt.subject.code, receipt.environment
         options = repr(sorted(receipt.subject.options.items()))
-        version = (code.files[0].sha256, code.entry, code.libraries, options, receipt.suite)
+        builds = tuple(library.build for library in code.libraries)
+        version = (code.files[0].sha256, code.entry, builds, options, receipt.suite)
         alike = (version, receipt.seed, setting.device, setting.gpu, setting.backend, software.torch, software.platform)
         for result in receipt.results:
             for case, digest in result.invariants.items():

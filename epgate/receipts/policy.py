@@ -89,6 +89,7 @@ class Policy(Record):
     require: Some[Rule]
     max_age: Age | None = None
     accept_suites: Many[Sha256] = ()
+    ignore_variables: Many[Text] = ()
 
 
 def parse_policy(text: str) -> Policy:

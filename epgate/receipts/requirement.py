@@ -1,6 +1,6 @@
 """What the admission decision is given: a requirement, the modes that it spans, and the evidence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
-from epgate.receipts.schema import Geometry, Receipt, Result
+from epgate.receipts.schema import Library, Receipt, RecordedGeometry, Result
 
 Shape = tuple[int, int, int, int]  # hidden, experts, top_k, intermediate
 
@@ -35,9 +35,10 @@ class Evidence:
     receipt: Receipt
     stale: str | None = None
     unchecked: tuple[str, ...] = ()  # a sentence for each thing that it binds and that could not be compared here
-    remaining: frozenset[str] = frozenset()  # of a stale receipt: the modules that it binds and that still exist
+    remaining: frozenset[str] = frozenset()  # of a stale receipt: the files that it binds and that still exist
     # Where the run had no model and rounded the default's experts up to fit its world: the number before that.
     nominal_experts: int | None = None
+    doubts: tuple[str, ...] = ()  # what the guard could not make sure of
 
 
 @dataclass(frozen=True)
@@ -94,18 +95,19 @@ class Requirement:
                 return f"{name} {found}"
         if rule.torch and not is_version(receipt.environment.torch, rule.torch):
             return f"torch {receipt.environment.torch}"
-        versions = {canonicalize_name(library.name): library.version for library in subject.code.libraries}
+        versions = {name: library.version for library in subject.code.libraries for name in _names(library)}
         for name, version in rule.libraries.items():
             if canonicalize_name(name) in versions and not is_version(versions[canonicalize_name(name)], version):
                 return f"{name} {versions[canonicalize_name(name)]}"
         return None
 
-    def unused_libraries(self, used: list[str]) -> list[str]:
+    def unused_libraries(self, used: Iterable[Library]) -> list[str]:
         """Those that the policy pins and the subject never imported."""
-        return [name for name in self.rule.libraries if canonicalize_name(name) not in map(canonicalize_name, used)]
+        known = {name for library in used for name in _names(library)}
+        return [name for name in self.rule.libraries if canonicalize_name(name) not in known]
 
 
-def shape_of(geometry: Geometry) -> Shape:
+def shape_of(geometry: RecordedGeometry) -> Shape:
     return geometry.hidden, geometry.experts, geometry.top_k, geometry.intermediate
 
 
@@ -120,6 +122,11 @@ def share_of(shape: Shape, world: int) -> Shape:
 def routing_of(result: Result) -> str:
     """A file is known by its bytes, so one named `balanced` cannot stand in for the built-in routing."""
     return result.routing_sha256 or result.routing
+
+
+def _names(library: Library) -> set[str]:
+    """A policy may name a library as it is installed or as it is imported."""
+    return {canonicalize_name(name) for name in (library.name, *(module.split(".")[0] for module in library.modules))}
 
 
 def is_version(found: str, wanted: str) -> bool:

@@ -4,7 +4,6 @@ A released field is never removed. A new one is optional, and its default says w
 that they need no migration. A new part of the geometry or setting also needs a pin in `Requirement.mismatch`.
 """
 
-from collections.abc import Iterable
 from typing import Annotated, Final, Literal
 
 from pydantic import (
@@ -18,19 +17,14 @@ from pydantic import (
     PositiveInt,
 )
 
+from epgate.receipts.verdict import Verdict as Verdict
+from epgate.receipts.verdict import worst as worst
+
 FORMAT: Final = 2
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Verdict = Literal["passed", "failed", "not_measured"]
+Check = Literal["always", "if-present", "guard"]
 Topology = Literal["cpu-processes", "shared-gpu", "gpu-per-rank", "multi-node"]
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """Merge worst first. Nothing at all is not a pass."""
-    seen = set(verdicts)
-    if "failed" in seen:
-        return "failed"
-    return "passed" if seen == {"passed"} else "not_measured"
 
 
 class Record(BaseModel):
@@ -38,26 +32,67 @@ class Record(BaseModel):
 
 
 class Place(Record):
-    origin: Literal["subject", "epgate", "path"] = Field(
+    origin: Literal["subject", "epgate", "path", "site", "home", "machine"] = Field(
         description="What `path` is relative to: the folder of the subject's own file, the epgate package, "
-        "or an entry of Python's import path."
+        "an entry of Python's import path, a folder of installed packages, the user's home, or the root of the file "
+        "system. From the root, each folder's name is replaced by a digest."
     )
     path: str = Field(pattern=r"^[^/\x00][^\x00]*$")
 
 
 class SourceFile(Place):
-    """A file of the subject's code."""
+    """A file that the subject imported, read, compiled or mapped."""
 
     sha256: Sha256
     module: str | None = Field(default=None, description="The name that it was imported by, if any.")
+    on_import_path: bool = Field(default=False, description="Whether another import path could give another file.")
+    reached_by: str | None = Field(
+        default=None,
+        description="Another way to it: `./PATH` from the working directory, `$VARIABLE/PATH`, or from the root.",
+    )
+    check: Check = Field(
+        default="always",
+        description="`if-present`: it lies in a cache, which may be empty. `guard`: a shared object that is built or "
+        "installed for each machine, which only the guard compares.",
+    )
+    image_sha256: Sha256 | None = Field(default=None, description="Of a shared object's loaded code and data.")
+
+
+class Listing(Place):
+    """A folder that the subject listed."""
+
+    names: tuple[str, ...] = Field(description="Every name there with the suffix of a file that it then read.")
+
+
+class Variable(Record):
+    """An environment variable. A name that ends in `*` says that no other with that prefix was set."""
+
+    name: str
+    value: str | None = Field(default=None, description="A switch or small number, `a path`, a digest, or null: unset.")
+    set_to: tuple[str | None, ...] = Field(default=(), description="Other values that the subject or the run gave it.")
+
+
+class Unbound(Record):
+    """Things that the subject used and that the receipt does not bind."""
+
+    reason: str
+    names: tuple[str, ...]
 
 
 class Library(Record):
-    """An installed distribution that the subject imported."""
+    """An installed distribution that the subject imported, linked or read."""
 
     name: str
     version: str
     sha256: Sha256 = Field(description="Of all its installed files, binaries included.")
+    tag: str | None = Field(default=None, description="The Python and platform that its wheel was built for.")
+    modules: tuple[str, ...] = Field(default=(), description="One that was imported, for each of its packages.")
+    objects: tuple[str, ...] = Field(default=(), description="The names of its shared objects that were loaded.")
+
+    @property
+    def build(self) -> tuple[str, str, str]:
+        """What tells it from other builds, however much of it was used."""
+        return self.name, self.version, self.sha256
 
 
 class Code(Record):
@@ -68,6 +103,10 @@ class Code(Record):
         default=(), description="Where an import looked, without a suffix. A new module there would change what runs."
     )
     absent: tuple[str, ...] = Field(default=(), description="Modules that it tried to import, and that were not there.")
+    missing: tuple[Place, ...] = Field(default=(), description="Files that it looked for, and that were not there.")
+    listings: tuple[Listing, ...] = ()
+    variables: tuple[Variable, ...] = ()
+    unbound: tuple[Unbound, ...] = ()
 
 
 class Subject(Record):
@@ -80,7 +119,7 @@ class Subject(Record):
     code: Code
 
 
-class Geometry(Record):
+class RecordedGeometry(Record):
     hidden: PositiveInt
     experts: PositiveInt
     top_k: PositiveInt
@@ -98,8 +137,10 @@ class Setting(Record):
     nodes: NonNegativeInt = 1
     world: PositiveInt
     model: str | None = Field(default=None, description="A label only; evidence is matched on the geometry.")
-    geometry: Geometry = Field(description="The sizes that ran.")
-    whole_geometry: Geometry | None = Field(default=None, description="The model's, where only a share of it ran.")
+    geometry: RecordedGeometry = Field(description="The sizes that ran.")
+    whole_geometry: RecordedGeometry | None = Field(
+        default=None, description="The model's, where only a share of it ran."
+    )
     wire: str = "bf16"
 
 
@@ -154,7 +195,7 @@ class Receipt(Record):
     created: AwareDatetime
     complete: bool = Field(description="False where the run was interrupted.")
     seed: int
-    suite: Sha256 = Field(description="The version of the gates and oracles: a digest of their sources.")
+    suite: Sha256 = Field(description="A digest of the code that decides verdicts.")
     git: Git | None
     environment: Environment
     subject: Subject

@@ -33,7 +33,7 @@ def epgate(*arguments):
 
 def measure(folder, *arguments):
     """The exit code, what it printed, and every result in the receipts."""
-    from epgate.harness.admission.shelf import read_receipts
+    from epgate.harness.admission.receipt_files import read_receipts
 
     epgate("keygen", folder / "key")
     done = epgate("run", *arguments, "--shrink", 0, "--key", folder / "key", "--out", folder / "receipts")

@@ -10,7 +10,7 @@ import pytest
 from epgate.gates.core.catalogue import ROUTINGS
 from epgate.harness.admission.judging import decide
 from epgate.harness.admission.policy_file import read_policy
-from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.provenance.freshness import Checkout
 
 ROOT = Path(__file__).parents[2]
@@ -19,9 +19,9 @@ EXAMPLE = ROOT / "examples" / "gpu"
 
 @pytest.fixture(scope="module")
 def receipts():
-    shelf = read_receipts([EXAMPLE / "receipts"], None)
-    assert not shelf.rejected
-    return shelf.receipts
+    receipt_files = read_receipts([EXAMPLE / "receipts"], None)
+    assert not receipt_files.rejected
+    return receipt_files.receipts
 
 
 @pytest.fixture
@@ -43,14 +43,14 @@ def verify(policy, root):
 
 def decision_on(name):
     policy = read_policy(EXAMPLE / name)
-    shelf = read_receipts([EXAMPLE / "receipts"], list(policy.trusted.values()))
-    assert shelf.opened and not shelf.rejected
-    return decide(policy, shelf)
+    receipt_files = read_receipts([EXAMPLE / "receipts"], list(policy.trusted.values()))
+    assert receipt_files.opened and not receipt_files.rejected
+    return decide(policy, receipt_files)
 
 
 def test_taken_as_fresh_they_admit_one_gpu_and_not_rdma(monkeypatch):
     # This one runs in a shallow clone too.
-    monkeypatch.setattr(Checkout, "_differences", lambda self, code: (None, ()))
+    monkeypatch.setattr(Checkout, "_differences", lambda self, *more: iter(()))
     assert decision_on("one-gpu.toml").admitted
     (finding,) = decision_on("rdma.toml").assessments
     assert finding.verdict == "not_measured" and not finding.passed

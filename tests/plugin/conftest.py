@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from epgate.harness.admission.shelf import read_receipts
+from epgate.harness.admission.receipt_files import read_receipts
 
 REPOSITORY = Path(__file__).parents[2]
 TRANSPORT = """

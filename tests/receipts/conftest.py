@@ -13,9 +13,10 @@ from securesystemslib.dsse import Envelope
 from epgate.gates.core.catalogue import modes
 from epgate.harness.commands.verify import verify
 from epgate.harness.errors import UsageError
-from epgate.harness.provenance.code import bind, suite_digest
-from epgate.harness.provenance.places import sha256_of
+from epgate.harness.provenance.code import bind
+from epgate.harness.provenance.digests import sha256_of
 from epgate.harness.provenance.spec import parse
+from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.run.signing import open_signer
 from epgate.receipts import keys
 from epgate.receipts.schema import Receipt
@@ -95,6 +96,11 @@ class Project:
 
     def verify(self, rule="world = 8", top="", trust='"ci.key.pub"', **options):
         return self.call(verify, [self.out], self.policy(rule, top, trust), **options)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("EPGATE_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture

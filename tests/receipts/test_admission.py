@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from epgate.harness.commands.verify import verify
-from epgate.harness.provenance.places import sha256_of
+from epgate.harness.provenance.digests import sha256_of
 from epgate.receipts.schema import Library
 
 FAIL = {"verdict": "failed", "reason": "token 3 is wrong"}

@@ -12,8 +12,9 @@ from dataclasses import asdict
 import pytest
 
 from epgate.harness.errors import UsageError
-from epgate.harness.provenance import libraries
-from epgate.harness.provenance.code import CodeChanged, bind, git_state
+from epgate.harness.provenance.code import CodeChanged, bind
+from epgate.harness.provenance.git import git_state
+from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.spec import parse
 
 RANK = """
@@ -74,7 +75,7 @@ if False: import unused"""
     write({f"k/{name}": "" for name in [*empty, "unused.py", "notes.txt"]})
     write({"k/s.py": subject(body, "import eager"), "k/eager.py": "import deep", "k/k.cu": '#include "inc/k.cuh"'})
     _, seen, spec = trace("k/s.py:S")
-    assert paths(spec, seen) == ["s.py", *sorted([*empty, "eager.py", "k.cu"])]
+    assert paths(spec, seen) == ["s.py", *sorted([*empty, "eager.py", "k.cu", "notes.txt"])]
     assert bind(spec, seen).libraries == ()
 
 
@@ -119,14 +120,17 @@ def test_an_import_that_found_nothing_is_remembered(write, trace):
 
 
 @pytest.mark.skipif(shutil.which("cc") is None or sys.platform != "linux", reason="needs a C compiler on Linux")
-def test_a_shared_object_is_bound_unless_the_subject_built_it(write, trace, tmp_path):
+def test_a_shared_object_is_bound_and_left_to_the_guard_if_a_run_built_it(write, trace, tmp_path):
     build = "subprocess.run(['cc', '-shared', '-fPIC', '-I', f'{d}/inc', '-o', f'{d}/k.so', f'{d}/k.c'], check=True)"
     top, call = "import ctypes, os, subprocess\nd = os.path.dirname(__file__)", "return ctypes.CDLL(f'{d}/k.so').f()"
     write({"k.c": "#include <k.h>\nint f(void) { return N; }", "inc/k.h": "#define N 7"})
     write({"builds.py": subject(f"{build}\n{call}", top), "loads.py": subject(call, top)})
-    for name, bound in (("builds.py", ["inc/k.h", "k.c"]), ("loads.py", ["k.so"])):
+    built = {"inc/k.h": "always", "k.c": "always", "k.so": "guard"}
+    for name, bound in (("builds.py", built), ("loads.py", built), ("loads.py", {"k.so": "always"})):
+        if bound is not built:  # a fresh build would now be another, so this one must travel with the code
+            write({"inc/k.h": "#define N 8"})
         value, seen, spec = trace(f"{name}:S")
-        assert (value, paths(spec, seen)) == (7, [name, *bound])
+        assert (value, {file.path: file.check for file in bind(spec, seen).files[1:]}) == (7, bound)
 
 
 def test_an_installed_library_binds_by_version_and_bytes(write, trace, tmp_path, monkeypatch):
@@ -140,9 +144,9 @@ def test_an_installed_library_binds_by_version_and_bytes(write, trace, tmp_path,
     _, seen, spec = trace("s.py:S", [site])
     code = bind(spec, seen)
     assert [(library.name, library.version) for library in code.libraries] == [("fastmoe", "1.2"), ("inner", "1.2")]
-    assert (len(code.files), libraries.installed("fastmoe", "1.2")) == (1, code.libraries[0])
+    assert (len(code.files), Installations().named("fastmoe", "1.2").sha256) == (1, code.libraries[0].sha256)
     write({"target/fastmoe/core.bin": "2"})
-    assert libraries.installed("fastmoe", "1.2").sha256 != code.libraries[0].sha256
+    assert Installations().named("fastmoe", "1.2").sha256 != code.libraries[0].sha256
 
 
 def test_a_module_from_elsewhere_on_the_import_path_is_named_by_that_path(write, trace, tmp_path, monkeypatch):
@@ -155,10 +159,9 @@ def test_a_module_from_elsewhere_on_the_import_path_is_named_by_that_path(write,
 
 def test_a_module_in_a_temporary_folder_is_bound_unless_it_appeared_during_the_run(write, trace):
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("old", "generated"):
-            open(f"{folder}/{name}.py", "w").close()
-        os.utime(f"{folder}/old.py", (0, 0))
-        write({"s.py": subject("import old, generated", f"import sys; sys.path.append({folder!r})")})
+        open(f"{folder}/old.py", "w").close()
+        body = f"import os; os.mknod('{folder}/generated.py'); import old, generated"  # which no tracer sees made
+        write({"s.py": subject(body, f"import sys; sys.path.append({folder!r})")})
         _, seen, spec = trace("s.py:S")
         assert [os.path.basename(path) for path in paths(spec, seen)] == ["s.py", "old.py"]
 

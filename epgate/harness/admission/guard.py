@@ -9,12 +9,12 @@ from typing import Any
 
 from epgate.harness.admission import judging
 from epgate.harness.admission.policy_file import PolicyFile, read_policy
+from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.admission.remedy import Remedies, preset_of
-from epgate.harness.admission.shelf import read_receipts
-from epgate.harness.admission.surroundings import Surroundings, gather_from, observe
+from epgate.harness.admission.runtime import Runtime, gather_from, observe
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import read_model
-from epgate.harness.provenance.freshness import Checkout
+from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.spec import SubjectSpec, find_subject
 from epgate.harness.views.ruling import Ruling
 from epgate.receipts.coverage import describe_size
@@ -64,7 +64,16 @@ def require_admitted(
         shape, tokens = _shape(model, geometry, tokens)
         named = preset_of(shape) if model is None else str(model)
         spec = find_subject(subject, Path(), Path(policy).parent)
-        intent = _Intent(spec, here, named, _shared(shape, share), share, tokens, options or {})
+        intent = _Intent(
+            spec,
+            subject if isinstance(subject, type) else None,
+            here,
+            named,
+            _shared(shape, share),
+            share,
+            tokens,
+            options or {},
+        )
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
         cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
     except NotAdmitted as error:
@@ -83,7 +92,8 @@ class _Intent:
     """The mode that the trainer is about to run in."""
 
     spec: SubjectSpec
-    here: Surroundings
+    subject: type | None
+    here: Runtime
     model: str | None
     shape: Shape  # of the share, if there is one
     share: int | None
@@ -100,8 +110,9 @@ class _Intent:
     def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> list[str]:
         """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
-        shelf = read_receipts(folders, list(policy.trusted.values()))
-        evidence = judging.gather(Checkout(self.spec, policy.policy.accept_suites, running=True), shelf)
+        receipt_files = read_receipts(folders, list(policy.trusted.values()))
+        running = Running(self.subject, policy.policy.ignore_variables)
+        evidence = judging.gather(Checkout(self.spec, policy.policy.accept_suites, running=running), receipt_files)
         kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
         here = self.here
         if kinds and kinds.isdisjoint(DISTRIBUTED):  # it runs in one process, whatever surrounds it
@@ -114,10 +125,12 @@ class _Intent:
         assessments = [judging.find(item, evidence) for item in requirements]
         if here.subgroup:
             assessments += [_in_subgroups(item, evidence) for item in requirements]
-        decision = Decision(tuple(assessments), tuple(shelf.rejected))
+        decision = Decision(tuple(assessments), tuple(receipt_files.rejected))
         if not decision.admitted:
             remedies = Remedies(policy, folders, subject=self.spec)
-            raise NotAdmitted(f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(shelf.opened))}")
+            raise NotAdmitted(
+                f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(receipt_files.opened))}"
+            )
         passed = [mode for assessment in assessments[: len(requirements)] for _, mode in assessment.passed]
         subject = decision.assessments[0].basis[0].receipt.subject
         if self.tokens is None and (most := subject.limits.get("max_tokens")):
@@ -131,12 +144,16 @@ class _Intent:
             applies, shown = (any(getattr(mode, part) == value for mode in modes) for modes in (possible, passed))
             if wanted and applies and not shown:
                 raise NotAdmitted(f"Not admitted: {self} for {argument}. The policy admits no mode of {part} {value}.")
+        doubts = sorted({f"{doubt}." for found in assessments for item in found.basis for doubt in item.doubts})
         if self.tokens is not None:
-            return []
+            return doubts
         sizes = " and at ".join(dict.fromkeys(describe_size(item.basis[0].receipt) for item in assessments))
-        return [f"{self.spec.name} is admitted on evidence at {sizes}. Give `tokens` to require the real size."]
+        return [
+            *doubts,
+            f"{self.spec.name} is admitted on evidence at {sizes}. Give `tokens` to require the real size.",
+        ]
 
-    def _within(self, requirement: Requirement, here: Surroundings) -> bool:
+    def _within(self, requirement: Requirement, here: Runtime) -> bool:
         rule = requirement.rule
         pairs = [
             (requirement.device, here.device),
@@ -155,7 +172,7 @@ class _Intent:
             and same_options(rule.options, self.options)
         )
 
-    def _narrow(self, requirement: Requirement, here: Surroundings) -> Requirement:
+    def _narrow(self, requirement: Requirement, here: Runtime) -> Requirement:
         """What the policy left open is now known."""
         rule = requirement.rule
         known = {

@@ -9,33 +9,32 @@ from pathlib import Path
 from epgate.gates.core.catalogue import ROUTINGS, modes
 from epgate.gates.core.footprint import HOLDS_WEIGHTS
 from epgate.harness.admission.policy_file import PolicyFile
+from epgate.harness.admission.receipt_files import ReceiptFiles
 from epgate.harness.admission.remedy import repeatable
-from epgate.harness.admission.shelf import Shelf
 from epgate.harness.provenance.freshness import Checkout
-from epgate.harness.provenance.places import PACKAGE
 from epgate.receipts.decision import Assessment, Decision, judge
 from epgate.receipts.requirement import Evidence, ListedMode, Requirement
 from epgate.receipts.schema import Subject
 from epgate.subjects.declaration import DISTRIBUTED
 
 
-def decide(policy: PolicyFile, shelf: Shelf, root: Path | None = None) -> Decision:
-    """Judge every requirement of the policy. The shelf must have been read with the policy's keys."""
-    # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
-    package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
+def decide(policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = None) -> Decision:
+    """Judge every requirement of the policy. The files must have been read with the policy's keys."""
     assessments = []
     for rule in policy.policy.require:
-        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, package=package)
-        evidence = gather(checkout, shelf)
+        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root)
+        evidence = gather(checkout, receipt_files)
         assessments += [find(requirement, evidence) for requirement in policy.requirements(rule)]
-    return Decision(tuple(assessments), tuple(shelf.rejected))
+    return Decision(tuple(assessments), tuple(receipt_files.rejected))
 
 
-def gather(checkout: Checkout, shelf: Shelf) -> list[Evidence]:
-    if not shelf.checked:
+def gather(checkout: Checkout, receipt_files: ReceiptFiles) -> list[Evidence]:
+    if not receipt_files.checked:
         raise ValueError("Receipts whose signatures were not checked are no evidence.")
     return [
-        checkout.evidence(file, item.receipt) for file, item in shelf.opened.items() if checkout.is_about(item.receipt)
+        checkout.evidence(file, item.receipt)
+        for file, item in receipt_files.opened.items()
+        if checkout.is_about(item.receipt)
     ]
 
 

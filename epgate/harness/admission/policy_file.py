@@ -12,7 +12,8 @@ from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.inputs.models import read_model
 from epgate.harness.provenance import spec as specs
-from epgate.harness.provenance.places import PACKAGE, home, sha256_of
+from epgate.harness.provenance.digests import sha256_of
+from epgate.harness.provenance.places import PACKAGE, home
 from epgate.harness.run.signing import read_key
 from epgate.receipts import keys
 from epgate.receipts.errors import BadKey, BadPolicy

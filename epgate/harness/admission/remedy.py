@@ -15,7 +15,7 @@ from epgate.harness.run.request import DEFAULT_TOKENS, command_line
 from epgate.harness.run.signing import KEY_VARIABLE, LOCAL_KEY
 from epgate.receipts.decision import Assessment, Gap
 from epgate.receipts.requirement import Requirement, shape_of
-from epgate.receipts.schema import Receipt
+from epgate.receipts.schema import Receipt, Setting
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Remedies:
 
     def commands(self, assessment: Assessment) -> dict[Gap, str]:
         """One command for all the gaps of a world, in the setting that they must add up with."""
-        worlds: dict[int | None, list[Gap]] = {}
+        worlds: dict[tuple[int | None, Setting | None], list[Gap]] = {}
         for gap in assessment.gaps:
-            worlds.setdefault(gap.world, []).append(gap)
+            worlds.setdefault((gap.world, gap.setting), []).append(gap)
         if not worlds:
             return {}
         spec = self.subject or self.policy.subject(assessment.requirement.rule, self.root)
@@ -37,9 +37,9 @@ class Remedies:
         elsewhere = spec.module and not spec.built_in and Path(spec.base) != Path.cwd().resolve()
         prefix = f"PYTHONPATH={shlex.quote(_short(spec.base))}${{PYTHONPATH:+:$PYTHONPATH}} " if elsewhere else ""
         found: dict[Gap, str] = {}
-        for world, gaps in worlds.items():
+        for (world, setting), gaps in worlds.items():
             words = ["run", "--subject", named, *(["--world", str(world)] if world else [])]
-            words += [*self._narrowing(assessment, gaps), *self._setting(assessment), *self._files()]
+            words += [*self._narrowing(assessment, gaps), *self._setting(assessment, setting), *self._files()]
             found |= dict.fromkeys(gaps, prefix + command_line(words))
         return found
 
@@ -58,20 +58,21 @@ class Remedies:
             if not routings and set(gates) == {mode.gate.name for mode in every}:
                 gates = []
         routings = [
-            key if key in ROUTINGS else _short(self.policy.locate(requirement.routings[key])) for key in routings
+            key if key in ROUTINGS else _short(self.policy.locate(requirement.routings.get(key, key)))
+            for key in routings
         ]
         return [*_each("--gate", gates), *_each("--routing", routings)]
 
-    def _setting(self, assessment: Assessment) -> list[str]:
+    def _setting(self, assessment: Assessment, other: Setting | None) -> list[str]:
         requirement = assessment.requirement
-        basis = assessment.basis[0].receipt if assessment.basis else None
+        basis = other or (assessment.basis[0].receipt.setting if assessment.basis else None)
         model = requirement.model or (basis and _model_of(basis))
         if requirement.model and self.policy.locate(requirement.model).exists():
             model = _short(self.policy.locate(requirement.model))
         share = requirement.rule.share or (1 if assessment.share_measured else None)
-        if basis and not share and not requirement.shape and (whole := basis.setting.whole_geometry):
-            share = whole.experts // basis.setting.geometry.experts
-        tokens = requirement.tokens or (basis.setting.geometry.max_tokens if basis else DEFAULT_TOKENS)
+        if basis and (other or not (share or requirement.shape)) and (whole := basis.whole_geometry):
+            share = whole.experts // basis.geometry.experts
+        tokens = basis.geometry.max_tokens if basis else requirement.tokens or DEFAULT_TOKENS
         return [
             *(["--device", requirement.device] if requirement.device != "cpu" else []),
             *(["--model", model] if model else []),
@@ -93,15 +94,15 @@ class Remedies:
 
 def repeatable(requirement: Requirement, receipt: Receipt) -> bool:
     """Whether a command can be written that gives this receipt's geometry again."""
-    return bool(requirement.shape or receipt.setting.model is None or _model_of(receipt))
+    return bool(requirement.shape or receipt.setting.model is None or _model_of(receipt.setting))
 
 
 def preset_of(shape: tuple[int, ...]) -> str | None:
     return next((name for name, model in PRESETS.items() if model.shape == shape), None)
 
 
-def _model_of(receipt: Receipt) -> str | None:
-    label, shape = receipt.setting.model, shape_of(receipt.setting.whole_geometry or receipt.setting.geometry)
+def _model_of(setting: Setting) -> str | None:
+    label, shape = setting.model, shape_of(setting.whole_geometry or setting.geometry)
     if label is None:
         return None
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from epgate.harness.commands.inspect import AsJson, Trust, TrustPolicy, open_shelf
+from epgate.harness.commands.inspect import AsJson, Trust, TrustPolicy, open_receipts
 from epgate.harness.errors import Exit
 from epgate.harness.views import changes, terminal
 from epgate.harness.views.summary import CHECKED, UNCHECKED
@@ -24,7 +24,7 @@ def diff(
     policy: TrustPolicy = None,
 ) -> None:
     """Show coverage lost and gained, verdicts changed, and modes whose output bytes changed."""
-    before, after = (open_shelf([path], trust, policy) for path in (old, new))
+    before, after = (open_receipts([path], trust, policy) for path in (old, new))
     difference = compare(before.receipts, after.receipts)
     rejected = before.rejected + after.rejected
     if as_json:
@@ -35,8 +35,8 @@ def diff(
         console = Console()
         changes.show(difference, console)
         terminal.show_rejected(rejected, console)
-        for path, shelf in ((old, before), (new, after)):
-            if not shelf.opened:
+        for path, receipt_files in ((old, before), (new, after)):
+            if not receipt_files.opened:
                 say(console, one_line(f"There are no receipts in {path}."), "yellow")
         say(console, CHECKED if after.checked else UNCHECKED)
     if rejected or (check and difference.newly_failed):

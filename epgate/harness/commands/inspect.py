@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from epgate.harness.admission.policy_file import read_policy, read_trusted
-from epgate.harness.admission.shelf import Shelf, read_receipts
+from epgate.harness.admission.receipt_files import ReceiptFiles, read_receipts
 from epgate.harness.commands.options import AsJson as AsJson
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.inputs.files import reading
@@ -32,7 +32,7 @@ def inspect(
     """Show what receipts cover and each failure. It admits nothing: see `verify`."""
     if as_json + as_markdown + (html == Path("-")) > 1:
         raise UsageError("Only one of --json, --markdown and --html - can be printed.")
-    summary = summarise(open_shelf(receipts, trust, policy))
+    summary = summarise(open_receipts(receipts, trust, policy))
     if html == Path("-"):
         typer.echo(page.render(summary))
     elif html:
@@ -45,11 +45,11 @@ def inspect(
         typer.echo(markdown.render(summary).encode())
     elif html != Path("-"):
         terminal.show(summary, Console())
-    if summary.shelf.rejected:
+    if summary.receipt_files.rejected:
         raise typer.Exit(Exit.FAILED)
-    raise typer.Exit(Exit.PASSED if summary.shelf.opened else Exit.NOT_MEASURED)
+    raise typer.Exit(Exit.PASSED if summary.receipt_files.opened else Exit.NOT_MEASURED)
 
 
-def open_shelf(receipts: list[Path], trust: list[Path] | None, policy: Path | None) -> Shelf:
+def open_receipts(receipts: list[Path], trust: list[Path] | None, policy: Path | None) -> ReceiptFiles:
     keys = read_trusted(trust or []) | (read_policy(policy).trusted if policy else {})
     return read_receipts(receipts, list(keys.values()) or None)

@@ -12,8 +12,8 @@ from rich.console import Console
 
 from epgate.harness.admission.judging import decide
 from epgate.harness.admission.policy_file import read_policy
+from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.admission.remedy import Remedies
-from epgate.harness.admission.shelf import read_receipts
 from epgate.harness.commands.inspect import AsJson, AsMarkdown, Receipts
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.ruling import Ruling
@@ -50,9 +50,9 @@ def _no_collections() -> Iterator[None]:
 @_no_collections()
 def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool, as_markdown: bool) -> Exit:
     rules = read_policy(policy)
-    shelf = read_receipts(receipts, list(rules.trusted.values()))
-    decision = decide(rules, shelf, root)
-    ruling = Ruling(decision, Remedies(rules, receipts, root).commands, len(shelf.opened))
+    receipt_files = read_receipts(receipts, list(rules.trusted.values()))
+    decision = decide(rules, receipt_files, root)
+    ruling = Ruling(decision, Remedies(rules, receipts, root).commands, len(receipt_files.opened))
     if as_json:
         typer.echo(json.dumps(ruling.as_json(), indent=2))
     elif as_markdown:

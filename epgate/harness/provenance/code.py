@@ -2,145 +2,247 @@
 
 import os
 import re
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from epgate.harness.provenance import libraries
-from epgate.harness.provenance.places import PACKAGE, find_module, module_files, sha256_if_there, sha256_of
+from epgate.harness.provenance import products
+from epgate.harness.provenance.digests import sha256_if_there
+from epgate.harness.provenance.events import LeftOut, LibraryUse, Mark, Use
+from epgate.harness.provenance.libraries import Installations
+from epgate.harness.provenance.naming import FileNaming, is_system
+from epgate.harness.provenance.places import find_module, home, module_files
+from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.receipts.schema import Code, Git, Place, SourceFile
+from epgate.receipts.schema import Check, Code, Library, Listing, Place, SourceFile, Unbound, Variable
 
-# Where compilers keep what they generate. The sources are bound, not these.
-_CACHE = re.compile(r"\.cache|\.triton|\.deep_ep|\.nv|torch_extensions|torchinductor_.*|tvm-ffi|__pycache__")
-_TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\.\w+)?")
-_STARTED = time.time()
+_INTERMEDIATE = re.compile(r".*\.(o|d|lock)|\.ninja_\w+|build\.ninja|lock")
+_COMPILER = re.compile(r"(.+)/bin/([\w-]+-)?(gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
+_MOST_NAMES = 24
 
 
 class CodeChanged(RuntimeError):
     """The subject's code was edited while it was being measured, so no one version of it was."""
 
 
-def bind(spec: SubjectSpec, seen: Iterable[Any]) -> Code:
-    """`seen` is everything that the ranks' tracers drained, in any order."""
-    events = sorted({tuple(event) for event in seen})
-    made = {event[1] for event in events if event[0] == "made"} - {spec.file}
-    layout = _Layout(spec)
-    files: dict[str, SourceFile] = {}
-    for kind, path, digest, *name in (event for event in events if event[0] in ("module", "file")):
-        place = layout.place(path, *name)
-        if path in made or layout.generated(path) or (kind == "file" and place.origin == "path"):
-            continue
-        if digest != sha256_if_there(path):
-            raise CodeChanged(f"{place.path} changed while {spec.name} was being measured")
-        module = name[0] if name and path != spec.file else None
-        files[path] = SourceFile(origin=place.origin, path=place.path, sha256=digest, module=module)
-    own = layout.place(spec.file)
-    if (own_digest := sha256_if_there(spec.file)) is None:
-        raise CodeChanged(f"{own.path} was removed while {spec.name} was being measured")
-    first = SourceFile(origin=own.origin, path=own.path, sha256=own_digest)
-
-    lookups = set()
-    bound = {*files, spec.file}
-    for _, folder, name in (event for event in events if event[0] == "lookup"):
-        stem = Path(folder or (spec.base if spec.module else layout.folder), name)
-        place = layout.place(str(stem))
-        if place.origin == "subject" and all(str(file) in bound for file in module_files(stem)[:1]):
-            lookups.add(place)
-    asked = {event[2] for event in events if event[:2] == ("lookup", "")} - sys.stdlib_module_names
-    asked -= {event[3] for event in events if event[0] == "module"}
-    return Code(
-        files=(first, *sorted(set(files.values()) - {first}, key=lambda file: (file.origin, file.path))),
-        libraries=tuple(libraries.owners([event[1] for event in events if event[0] == "library"])),
-        entry=spec.entry,
-        lookups=tuple(sorted(lookups, key=lambda place: place.path)),
-        absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
-    )
+def bind(spec: SubjectSpec, seen: Iterable[Any], elsewhere: Iterable[Any] = ()) -> Code:
+    """`seen` is everything that the ranks' tracers drained, in any order. `elsewhere` is what other ranks saw."""
+    return _Binding(spec, seen, elsewhere).code()
 
 
-def suite_digest() -> str:
-    """The version of the gates and oracles."""
-    sources = [path for part in ("gates", "oracles") for path in (PACKAGE / part).rglob("*.py")]
-    return libraries.digest_of({path.relative_to(PACKAGE).as_posix(): sha256_of(path) for path in sources})
+class _Binding:
+    def __init__(self, spec: SubjectSpec, seen: Iterable[Any], elsewhere: Iterable[Any]) -> None:
+        self._spec = spec
+        self._events: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+        for kind, *rest in sorted({tuple(event) for event in seen}):
+            self._events[kind].append(tuple(rest))
+        self._made = {path for (path,) in self._events["made"]} | {e[1] for e in elsewhere if e[0] == "made"}
+        self._made.discard(spec.file)
+        self._began = min((int(began) for (began,) in self._events["began"]), default=0)
+        self._naming = FileNaming(spec, {event[0]: event[1] for event in self._events["location"]})
+        self._unbound: dict[str, set[str]] = defaultdict(set)
+        for reason, name in self._events["unbound"]:
+            self._unbound[reason].add(name)
+        compilers = (match[1] for (path,) in self._events["started"] if (match := _COMPILER.fullmatch(path)))
+        toolkits = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+        self._toolchains = [
+            Path(folder)
+            for folder in (*compilers, *toolkits)
+            if folder != "/usr/local" and not self._naming.folder.is_relative_to(folder)
+        ]
+        self._bound: dict[str, list[SourceFile]] = {}
+        self._inputs: dict[str, str] = {}  # the files that a product of this run may have been made from
+
+    def code(self) -> Code:
+        spec = self._spec
+        own = self._naming.place(Use("module", spec.file, ""))
+        if (own_digest := sha256_if_there(spec.file)) is None:
+            raise CodeChanged(f"{own.path} was removed while {spec.name} was being measured")
+        uses: dict[str, list[Use]] = defaultdict(list)
+        for kind in ("module", "file"):
+            for event in self._events[kind]:
+                uses[event[0]].append(Use(kind, *event))
+        if any(use.sha256 != own_digest for use in uses.pop(spec.file, ())):
+            raise self._changed(own.path)
+        waiting = list(uses.values())
+        while waiting:
+            inputs = self._file(waiting.pop())
+            new = {
+                path: [Use("file", path, digest, marks=Mark.PROGRAM)]
+                for path, digest in inputs.items()
+                if path not in uses
+            }
+            uses |= new
+            waiting += new.values()
+        libraries = self._libraries()
+        self._remember_products()
+        files = {file for files in self._bound.values() for file in files}
+        asked = {name for folder, name in self._events["lookup"] if not folder} - sys.stdlib_module_names
+        asked -= {use.module for some in uses.values() for use in some}
+        return Code(
+            files=(
+                SourceFile(origin=own.origin, path=own.path, sha256=own_digest),
+                *sorted(files, key=lambda file: (file.origin, file.path, file.sha256)),
+            ),
+            libraries=libraries,
+            entry=spec.entry,
+            lookups=_ordered(self._lookups()),
+            absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
+            missing=_ordered(self._missing()),
+            listings=tuple(self._listings()),
+            variables=tuple(self._variables()),
+            unbound=tuple(_unbound(reason, names) for reason, names in sorted(self._unbound.items())),
+        )
+
+    def _changed(self, what: str) -> CodeChanged:
+        return CodeChanged(f"{what} changed while {self._spec.name} was being measured")
+
+    def _file(self, uses: list[Use]) -> dict[str, str]:
+        """Bind one file, or say why not. Returns the inputs of the earlier run that made it, which are bound for it."""
+        naming, name = self._naming, uses[0].path
+        path, now = Path(name), sha256_if_there(name)
+        mapped = any(use.has(Mark.MAPPED) for use in uses)
+        by_programs = all(use.has(Mark.PROGRAM) for use in uses)
+        unchanged = all(use.sha256 == now for use in uses)
+        if cache := naming.keyed_cache(path):
+            self._unbound[LeftOut.COMPILED].add(cache)
+            return {}
+        if by_programs and any(path.is_relative_to(folder) for folder in self._toolchains):
+            self._unbound[LeftOut.SYSTEM].add("a compiler's own files")
+            return {}
+        earlier = [use for use in uses if int(use.changed_ns) < self._began]  # as it was before the run
+        # A rank may have died before it could tell of what it wrote.
+        made = name in self._made or (not earlier and naming.is_temporary(path))
+        inputs = products.inputs_of(name, now) if now and (unchanged or made) else None
+        current = inputs is not None and all(sha256_if_there(file) == digest for file, digest in inputs.items())
+        managed = is_system(name) or naming.in_cache(path) or any(use.has(Mark.DEPENDENCY) for use in uses)
+        if mapped and (made or current or managed):
+            self._add(uses, "guard")
+        elif _INTERMEDIATE.fullmatch(path.name) and (by_programs or "ninja" in path.name or "lock" in path.name):
+            self._unbound[LeftOut.COMPILED].add(f"*{path.suffix}" if path.suffix else path.name)
+        elif made and inputs is None and earlier and all(use.sha256 == now for use in earlier):
+            self._add(earlier, "if-present")  # an input, which the run wrote back as it was
+        elif made or current:
+            self._unbound[LeftOut.WRITTEN].add(path.name)
+        else:
+            place = naming.place(uses[0])
+            outside = place.origin in ("home", "machine")
+            # It may lie on another node only.
+            if not unchanged and not (now is None and outside and len({use.sha256 for use in uses} - {""}) == 1):
+                raise self._changed(path.name if outside else place.path)
+            self._add(uses, "if-present" if naming.in_cache(path) or (outside and by_programs) else "always")
+            if not any(use.kind == "module" for use in uses) and now:
+                self._inputs[name] = now
+        return inputs if inputs and current and not made else {}
+
+    def _add(self, uses: list[Use], check: Check) -> None:
+        best = max(uses, key=lambda use: (bool(use.module), use.has(Mark.ON_PATH), bool(use.relative)))
+        path, place = Path(best.path), self._naming.place(best)
+        reached_by = self._naming.reached_by(best, place)
+        if check == "guard":
+            uses = [use for use in uses if use.has(Mark.MAPPED)]
+            if self._naming.is_temporary(path):  # so only its name can be known again
+                place, reached_by = Place(origin="machine", path=f"#/{path.name}"), None
+        self._bound[best.path] = [
+            SourceFile(
+                origin=place.origin,
+                path=_text(place.path),
+                sha256=use.sha256,
+                module=best.module or None,
+                on_import_path=best.has(Mark.ON_PATH) or best.has(Mark.BEHIND_PATH),
+                reached_by=reached_by and _text(reached_by),
+                check=check,
+                image_sha256=(check == "guard" and use.image_sha256) or None,
+            )
+            for use in uses
+            if use.sha256
+        ]
+        if not self._bound[best.path]:
+            self._unbound[LeftOut.WRITTEN].add(path.name)
+
+    def _remember_products(self) -> None:
+        for (name,) in self._events["made"]:
+            kept = any(file.check != "guard" for file in self._bound.get(name, ()))
+            lasting = not self._naming.keyed_cache(Path(name)) and not self._naming.is_temporary(Path(name))
+            if name in self._made and lasting and not kept and (digest := sha256_if_there(name)):
+                products.remember(name, digest, self._inputs)
+
+    def _libraries(self) -> tuple[Library, ...]:
+        installations, tags = Installations(), {}
+        copies: dict[tuple[str, str, str], list[LibraryUse]] = defaultdict(list)
+        for use in (LibraryUse("library", *event) for event in self._events["library"]):
+            now = installations.owner(use.path)
+            if now is None or (now.name, now.version, now.sha256) != (use.name, use.version, use.sha256):
+                raise self._changed(f"the library {use.name}")
+            copies[use.name, use.version, use.sha256].append(use)
+            tags[use.name, use.version, use.sha256] = now.tag
+        return tuple(
+            Library(
+                name=name,
+                version=version,
+                sha256=digest,
+                tag=tags[name, version, digest],
+                modules=tuple(sorted({use.module for use in uses} - {""})),
+                objects=tuple(sorted({os.path.basename(use.path) for use in uses if Mark.MAPPED in use.marks})),
+            )
+            for (name, version, digest), uses in sorted(copies.items())
+        )
+
+    def _lookups(self) -> Iterator[Place]:
+        spec = self._spec
+        for folder, name in self._events["lookup"]:
+            stem = Path(folder or (spec.base if spec.module else self._naming.folder), name)
+            place = self._naming.place(Use("file", str(stem), ""))
+            answers = [str(file) for file in module_files(stem)[:1]]
+            known = all(
+                file == spec.file or any(f.check != "guard" for f in self._bound.get(file, ())) for file in answers
+            )
+            if place.origin == "subject" and known:
+                yield place
+
+    def _missing(self) -> Iterator[Place]:
+        for (name,) in self._events["missing"]:
+            path, installed = Path(name), home(name) == "library"
+            passing = name in self._made or self._naming.in_cache(path) or self._naming.is_temporary(path)
+            if not (passing or os.path.lexists(name) or is_system(name) or self._naming.keyed_cache(path)):
+                place = self._naming.place(Use("file", name, "", marks=Mark.INSTALLED if installed else ""))
+                yield place.model_copy(update={"path": _text(place.path)})
+
+    def _listings(self) -> Iterator[Listing]:
+        """Only names like those of the files that it then read, since a folder also holds logs and receipts."""
+        for (name,) in self._events["listed"]:
+            folder, place = Path(name), self._naming.place(Use("file", name, ""))
+            read = (path for path, files in self._bound.items() if any(file.check == "always" for file in files))
+            suffixes = sorted({Path(path).suffix for path in read if Path(path).parent == folder} - {""})
+            if place.origin in ("subject", "epgate") and suffixes and folder.is_dir():
+                names = [path for path in folder.iterdir() if path.suffix in suffixes]
+                if not any(str(path) in self._made for path in names):
+                    listed = tuple(sorted(_text(path.name) for path in names))
+                    yield Listing(origin=place.origin, path=place.path, names=listed)
+
+    def _variables(self) -> Iterator[Variable]:
+        values: dict[str, list[str | None]] = defaultdict(list)
+        for kind in ("variable", "assigned"):
+            for name, *value in self._events[kind]:
+                if kind == "variable" or name in values:
+                    values[name].append(value[0] if value else None)
+        for name, (given, *others) in sorted(values.items()):
+            yield Variable(name=name, value=given, set_to=tuple(dict.fromkeys(v for v in others if v != given)))
 
 
-def git_state(spec: SubjectSpec) -> Git | None:
-    """Of the repository that holds the subject's file. Dirty: a tracked file differs, or that file is untracked."""
-    folder = Path(spec.file).parent
-    commit = _git(folder, "rev-parse", "HEAD")
-    changes = _git(folder, "status", "--porcelain", "--untracked-files=no")
-    if commit is None or changes is None:
-        return None
-    # Untracked sources count, but not the receipts and reports that a run itself leaves.
-    sources = _git(folder, "ls-files", "--others", "--exclude-standard", "--", ":/*.py", ":/*.cu", ":/*.cc", ":/*.cpp")
-    return Git(commit=commit, dirty=bool(changes or sources))
+def _ordered(places: Iterable[Place]) -> tuple[Place, ...]:
+    return tuple(sorted(set(places), key=lambda place: (place.origin, place.path)))
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
-    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip()
+def _unbound(reason: str, names: set[str]) -> Unbound:
+    # Shared objects first: they are what a reader looks for.
+    ordered = sorted(names, key=lambda name: (".so" not in name, name))
+    more = [f"{len(ordered) - _MOST_NAMES} more"] * (len(ordered) > _MOST_NAMES)
+    return Unbound(reason=reason, names=(*map(scrub, ordered[:_MOST_NAMES]), *more))
 
 
-def _is_new(path: Path) -> bool:
-    """Whether it was written since this process began."""
-    try:
-        return path.stat().st_mtime >= _STARTED
-    except OSError:
-        return True
-
-
-class _Layout:
-    """Names files so that the names hold in another checkout."""
-
-    def __init__(self, spec: SubjectSpec) -> None:
-        self.folder = Path(spec.file).parent
-        self._ours = self.folder.is_relative_to(PACKAGE)
-        self._entries = [Path(entry).resolve() for entry in sys.path]
-        repository = next((p for p in (self.folder, *self.folder.parents) if (p / ".git").exists()), self.folder)
-        self._project = [self.folder, repository]
-        if self.folder.is_relative_to(spec.base) and not self._too_wide(Path(spec.base)):
-            self._project.append(Path(spec.base))
-        if spec.module:
-            self._project.append(Path(spec.file).parents[spec.module.count(".")])
-
-    def place(self, file: str, module: str = "") -> Place:
-        path = Path(file)
-        if path.resolve().is_relative_to(PACKAGE):
-            return Place(origin="epgate", path=path.resolve().relative_to(PACKAGE).as_posix())
-        parts = path.parts[-(module.count(".") + 1 + path.name.startswith("__init__.")) :]
-        on_path = bool(module) and any(entry.joinpath(*parts) == path for entry in self._entries)
-        near = not on_path and not self._too_wide(Path(os.path.commonpath([path, self.folder])))
-        if not self._ours and (near or any(path.is_relative_to(top) for top in self._project)):
-            return Place(origin="subject", path=Path(os.path.relpath(path, self.folder)).as_posix())
-        return Place(origin="path", path="/".join(parts).lstrip("/"))
-
-    def generated(self, file: str) -> bool:
-        """Whether it lies in a compiler's cache or a temporary folder that does not also hold the subject."""
-        path = Path(file)
-        if any(path.parent == entry for entry in (self.folder, *self._entries)):
-            return False
-        shared = Path(os.path.commonpath([path, self.folder]))
-        temporary = Path(tempfile.gettempdir())
-        if path.is_relative_to(temporary) and temporary.is_relative_to(shared):
-            top = temporary / path.relative_to(temporary).parts[0]
-            if (
-                _TEMPORARY.fullmatch(top.name)
-                and _is_new(path)
-                and not any(entry.is_relative_to(top) for entry in self._entries)
-            ):
-                return True
-        below = [parent for parent in path.parents if parent != shared and parent.is_relative_to(shared)]
-        return any(_CACHE.fullmatch(p.name) and not any(e.is_relative_to(p) for e in self._entries) for p in below)
-
-    @staticmethod
-    def _too_wide(folder: Path) -> bool:
-        """A path from here would hold a user's name, or depend on where the checkout is."""
-        return len(folder.parts) <= 2 or folder in Path.home().parents
+def _text(path: str) -> str:
+    """JSON cannot hold a name that is not UTF-8. Escaped, it is found nowhere, so it admits nothing."""
+    return path.encode(errors="backslashreplace").decode()

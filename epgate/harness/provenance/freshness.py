@@ -3,34 +3,64 @@
 import functools
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from epgate.harness.inputs.models import DEFAULT_MODEL
-from epgate.harness.provenance import libraries
-from epgate.harness.provenance.code import suite_digest
-from epgate.harness.provenance.places import PACKAGE, find_module, module_files, sha256_if_there
+from epgate.harness.provenance import variables
+from epgate.harness.provenance.digests import image_sha256, sha256_if_there
+from epgate.harness.provenance.library_copies import LibraryCopies
+from epgate.harness.provenance.linker import Linker, replaced_objects
+from epgate.harness.provenance.loaded import LoadedCode
+from epgate.harness.provenance.naming import reveal
+from epgate.harness.provenance.places import PACKAGE, find_module, home, module_files
 from epgate.harness.provenance.spec import SubjectSpec
+from epgate.harness.provenance.suite import suite_digest
 from epgate.receipts.requirement import Evidence
-from epgate.receipts.schema import Code, Receipt, SourceFile
+from epgate.receipts.schema import Code, Place, Receipt, SourceFile
 from epgate.subjects.registry import BUILT_IN
 
 
+@dataclass(frozen=True)
+class Running:
+    """This process is about to use the subject, so nothing may be left unchecked."""
+
+    subject: type | None = None
+    ignored_variables: Collection[str] = ()
+
+
+@dataclass
+class _Comparison:
+    stale: str | None = None
+    unchecked: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
 class Checkout:
-    """One subject's code on this machine."""
+    """One subject's code on this machine. `root` is the checkout to judge, if this program does not run from it."""
 
     def __init__(
-        self, spec: SubjectSpec, suites: Collection[str] = (), *, package: Path = PACKAGE, running: bool = False
+        self,
+        spec: SubjectSpec,
+        suites: Collection[str] = (),
+        *,
+        root: Path | None = None,
+        running: Running | None = None,
     ) -> None:
-        """`running`: this process is about to use the subject, so nothing may be left unchecked."""
-        self._spec, self._package, self._running = spec, package, running
+        self._spec, self._root, self._running = spec, root, running
+        # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
+        self._package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
         self._own = Path(spec.file)
-        if self._own.is_relative_to(PACKAGE):
-            self._own = package / self._own.relative_to(PACKAGE)
+        self._built_in = self._own.is_relative_to(PACKAGE)
+        if self._built_in:
+            self._own = self._package / self._own.relative_to(PACKAGE)
         self._suites = {suite_digest(), *suites}
-        self._compare = functools.cache(self._differences)
+        self._entries = self._import_path()
+        self._compare = functools.cache(self._comparison)
         self._digest = functools.cache(sha256_if_there)
-        self._library = functools.cache(libraries.installed)
+        self._objects = Linker().new()
+        self._libraries = LibraryCopies(self._entries, self._objects, running=running is not None)
 
     def is_about(self, receipt: Receipt) -> bool:
         """The same class in a file of the same name, wherever that was and however it was named to `run`."""
@@ -40,54 +70,147 @@ class Checkout:
         return subject.code.entry == self._spec.entry and os.path.basename(subject.code.files[0].path) == self._own.name
 
     def evidence(self, source: str, receipt: Receipt) -> Evidence:
-        stale, unchecked = self._compare(receipt.subject.code)
+        code = receipt.subject.code
+        found = self._compare(code)
+        stale = found.stale
         if stale is None and receipt.suite not in self._suites:
             stale = f"it was measured by another version of the gates (suite {receipt.suite})"
+        failed = stale and any(result.verdict == "failed" for result in receipt.results)
+        remaining = frozenset(file.path for file in code.files if failed and self._remains(file))
         setting, default = receipt.setting, DEFAULT_MODEL.experts
         rounded = setting.model is None and setting.geometry.experts == -(-default // setting.world) * setting.world
-        return Evidence(source, receipt, stale, unchecked, nominal_experts=default if rounded else None)
+        nominal = default if rounded else None
+        return Evidence(source, receipt, stale, tuple(found.unchecked), remaining, nominal, tuple(found.doubts))
 
-    def _differences(self, code: Code) -> tuple[str | None, tuple[str, ...]]:
+    def _import_path(self) -> list[str]:
+        """As a rank would have it, or as the trainer has it."""
+        entries = list(sys.path)
+        launched_from = ("", os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0] if sys.argv else "")))
+        if not self._running and not sys.flags.safe_path and entries[:1] and entries[0] in launched_from:
+            del entries[0]
+        if self._built_in:
+            return entries
+        spec = self._spec
+        return [spec.base, *entries] if spec.module else [str(self._own.parent), *entries, spec.base]
+
+    def _comparison(self, code: Code) -> _Comparison:
+        found = _Comparison()
+        found.stale = next(self._differences(code, found.unchecked, found.doubts), None)
+        return found
+
+    def _differences(self, code: Code, unchecked: list[str], doubts: list[str]) -> Iterator[str]:
         own, *others = code.files
         if code.entry != self._spec.entry or self._digest(self._own) != own.sha256:
-            return f"{self._own.name} has changed", ()
-        paths = {self._own}
-        for file in others:
+            yield f"{self._own.name} has changed"
+        located = {self._own: own}
+        for file in (file for file in others if file.check != "guard"):
             path = self._locate(file)
-            if path is None or self._digest(path) is None:
-                where = "is not on Python's import path" if file.origin == "path" else "is gone"
-                return f"{file.path} {where}", ()
-            if self._digest(path) != file.sha256:
-                return f"{file.path} has changed", ()
-            loaded = self._running and getattr(sys.modules.get(file.module or ""), "__file__", None)
-            if loaded and self._digest(Path(loaded)) != file.sha256:
-                return f"this process imported {file.module} from another file than {file.path}", ()
-            paths.add(path)
+            if path is not None and self._digest(path) is not None:
+                located[path] = file
+                yield from self._file_differences(file, path)
+            elif file.check == "if-present" or (self._may_be_elsewhere(file) and not self._running):
+                unchecked.append(f"{_shown(file)} is not here, so it was not checked here")
+            else:
+                yield f"{_shown(file)} {'is not on the import path' if file.origin == 'path' else 'is gone'}"
+        yield from self._new_files(code, located)
+        yield from self._libraries.differences(code.libraries, unchecked)
+        built = [file for file in others if file.check == "guard"]
+        if not self._running:
+            if names := sorted({os.path.basename(file.path) for file in built}):
+                unchecked.append(f"only the guard compares what is built for each machine: {', '.join(names)}")
+            return
+        for name in code.absent:
+            if find_module(name, sys.path):
+                yield f"it was measured without {name}, which it would import here"
+        yield from self._built_differences(built)
+        yield from filter(None, [variables.difference(code.variables, os.environ, self._running.ignored_variables)])
+        loaded = LoadedCode(located, self._running.subject, self._spec, self._objects)
+        yield from loaded.differences()
+        doubts += loaded.doubts
+
+    def _file_differences(self, file: SourceFile, path: Path) -> Iterator[str]:
+        if self._digest(path) != file.sha256:
+            yield f"{_shown(file)} has changed"
+        # With a root, the import path is the verifier's, and says nothing of that checkout.
+        elif file.on_import_path and file.module and file.origin != "epgate" and not self._root:
+            imported = find_module(file.module, self._entries)
+            if imported and self._digest(imported) != file.sha256:
+                yield f"{file.module} would be imported from another copy than {_shown(file)}"
+
+    def _new_files(self, code: Code, located: Collection[Path]) -> Iterator[str]:
         for place in code.lookups:
             for path in module_files(Path(os.path.normpath(self._own.parent / place.path)))[:1]:
-                if path not in paths:
-                    return f"{os.path.relpath(path, self._own.parent)} is new, and would be imported", ()
-        for name in code.absent if self._running else ():
-            if find_module(name, sys.path):
-                return f"it was measured without {name}, which it would import here", ()
-        unchecked = []
-        for library in code.libraries:
-            here = self._library(library.name, library.version)
-            if here is None and self._running:
-                return f"{library.name} {library.version} is not installed here", ()
-            if here is None:
-                unchecked.append(f"{library.name} {library.version} is not installed here, so it was not checked here")
-            elif here.version != library.version:
-                return f"{library.name} was {library.version} and is {here.version} here", ()
-            elif here.sha256 != library.sha256:
-                return f"the files of {library.name} {library.version} differ here", ()
-        return None, tuple(unchecked)
+                if path not in located:
+                    yield f"{os.path.relpath(path, self._own.parent)} is new, and would be imported"
+        for place in code.missing:
+            # What else lies on the verifier's machine says nothing of where the subject will run.
+            if (
+                (self._running or place.origin not in ("home", "machine"))
+                and (found := self._at(place))
+                and found.is_file()
+            ):
+                yield f"{_shown(place)} is new, and the subject looks for it"
+        for listing in code.listings:
+            suffixes = {Path(name).suffix for name in listing.names}
+            folder = self._at(listing)
+            names = (
+                {path.name for path in folder.iterdir() if path.suffix in suffixes}
+                if folder and folder.is_dir()
+                else set()
+            )
+            for name in sorted(names.symmetric_difference(listing.names)):
+                yield f"{listing.path}/{name} is {'new' if name in names else 'gone'}, and its folder is listed"
+
+    def _built_differences(self, built: list[SourceFile]) -> Iterator[str]:
+        """The copy that is loaded, or else the one that will be. One not yet built will be, from bound files."""
+        for file in built:
+            name = os.path.basename(file.path)
+            measured = {other.image_sha256 for other in built if os.path.basename(other.path) == name}
+            loaded = [path for path in self._objects if os.path.basename(path) == name and home(path) != "library"]
+            if loaded and {os.path.realpath(path) for path in loaded} & replaced_objects():
+                # It may have been built in a folder that is gone, but then no other file has taken its place.
+                if any(map(os.path.exists, loaded)):
+                    yield f"{name} was replaced after this process loaded it"
+                continue
+            copies = loaded or [str(path) for path in [self._locate(file)] if path and path.is_file()]
+            if any(image_sha256(path) not in measured for path in copies):
+                yield f"{name} is another build than the one that was measured; use that one, or measure this one"
+
+    def _may_be_elsewhere(self, file: SourceFile) -> bool:
+        """Whether it is no part of the checkout, so that a machine that only verifies need not have it."""
+        if file.origin == "site":
+            return not any(Path(entry, file.path.partition("/")[0]).exists() for entry in self._entries)
+        return file.origin in ("home", "machine") or (file.origin == "path" and self._built_in)
+
+    def _remains(self, file: SourceFile) -> bool:
+        return file.check == "always" and (path := self._locate(file)) is not None and path.is_file()
 
     def _locate(self, file: SourceFile) -> Path | None:
-        if file.origin != "path":
-            folder = self._package if file.origin == "epgate" else self._own.parent
-            return Path(os.path.normpath(folder / file.path))
-        entries = [str(self._own.parent), self._spec.base, *sys.path, *map(str, self._own.parents)]
-        if file.module and (found := find_module(file.module, entries)):
-            return found
-        return next((path for entry in entries if (path := Path(entry, file.path)).is_file()), None)
+        """The file that the subject would use here."""
+        place, other = self._at(file), None
+        if file.origin == "path":
+            entries = [*self._entries, *map(str, self._own.parents)]
+            return (file.module and find_module(file.module, entries)) or place
+        way = file.reached_by or ""
+        if way.startswith("$"):
+            name, _, rest = way[1:].partition("/")
+            other = Path(os.environ[name], rest) if os.environ.get(name) else None
+        elif way:
+            other = Path(way).absolute() if way.startswith("./") else reveal(way)
+        # A trainer goes that way. A verifier's variables and working directory only help where the checkout cannot.
+        if other and way[0] in "$." and (self._running or (file.origin in ("home", "machine") and other.is_file())):
+            return other
+        return place if other is None or (place and place.is_file()) else other
+
+    def _at(self, place: Place) -> Path | None:
+        if place.origin in ("path", "site"):
+            entries = [*self._entries, *(map(str, self._own.parents) if place.origin == "path" else ())]
+            return next((path for entry in entries if (path := Path(entry, place.path)).is_file()), None)
+        if place.origin == "machine":
+            return reveal(place.path)
+        folder = {"epgate": self._package, "home": Path.home(), "subject": self._own.parent}[place.origin]
+        return Path(os.path.normpath(folder / place.path))
+
+
+def _shown(place: Place) -> str:
+    return {"machine": os.path.basename(place.path), "home": f"~/{place.path}"}.get(place.origin, place.path)

@@ -1,7 +1,6 @@
 """Where code lives: in the standard library, in an installed library, in epgate, or in the user's project."""
 
 import functools
-import hashlib
 import os
 import re
 import sys
@@ -18,23 +17,21 @@ STDLIB = tuple(
 )
 Home = Literal["stdlib", "library", "harness", "local"]
 
-_SITE = re.compile(r"^(.*/(?:site|dist)-packages)/")
+LOADERS = ("load", "_load_file")  # the functions of this package that import a subject
+
+_SITE = re.compile(r"^(.*/(?:(?:site|dist)-packages|[^/]+\.egg))/")
 # The harness reads these for every subject; they are no part of any one's code.
 _CONTRACTS = ("__init__.py", "declaration.py", "protocols.py", "registry.py")
 # Frames that only pass a request on.
 _RELAYS = ("importlib/", "pathlib", "runpy.py", "pkgutil.py", "codecs.py")
 
 
-def sha256_of(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def sha256_if_there(path: str | Path) -> str | None:
-    try:
-        return sha256_of(path) if os.path.isfile(path) else None
-    except OSError:
-        return None
+def absolute(path: str) -> str:
+    """Links are kept, since one may later point elsewhere, except where `..` makes the path depend on them."""
+    folder, name = os.path.split(path)
+    if ".." in folder.split(os.sep) and (real := os.path.realpath(folder)) != os.path.realpath(os.path.abspath(folder)):
+        return os.path.join(real, name)
+    return os.path.abspath(path)
 
 
 @functools.cache
@@ -55,19 +52,25 @@ def site_of(path: str) -> str | None:
     """The folder that this file was installed into, if it was."""
     if match := _SITE.match(path):
         return match[1]
-    for entry in sys.path:  # as `pip install --target` leaves it
-        folder = os.path.abspath(entry)
-        if path.startswith(folder + os.sep) and path[len(folder) + 1 :].split(os.sep)[0] in _installed(folder):
+    # As `pip install --target` leaves it. A folder that only the dynamic linker searches is on no import path.
+    folder, name = os.path.split(path)
+    while name:
+        if name in _installed(folder) or name.split(".")[0] in _installed(folder):
             return folder
+        folder, name = os.path.split(folder)
     return None
 
 
 @functools.cache
 def _installed(folder: str) -> frozenset[str]:
-    lines = (
-        line for record in Path(folder).glob("*.dist-info/RECORD") for line in record.read_text("utf-8").split("\n")
-    )
-    return frozenset(line.split(",")[0].split("/")[0] for line in lines)
+    """The top-level names that an installer put here. The egg-info of a development checkout has no version."""
+    try:
+        infos = [name for name in os.listdir(folder) if re.fullmatch(r".+-\d.*\.(dist|egg)-info", name)]
+        lists = [Path(folder, name, "RECORD" if name.endswith(".dist-info") else "top_level.txt") for name in infos]
+        lines = [line for path in lists if path.is_file() for line in path.read_text("utf-8", "replace").split("\n")]
+    except OSError:
+        return frozenset()
+    return frozenset(line.split(",")[0].split("/")[0] for line in lines) - {""}
 
 
 def caller() -> str:
@@ -77,7 +80,7 @@ def caller() -> str:
     while frame is not None:
         file = frame.f_code.co_filename
         relay = file.startswith("<frozen") or (file.startswith(STDLIB) and any(part in file for part in _RELAYS))
-        if not relay and (os.path.dirname(file) != here or frame.f_code.co_name in ("load", "_load_file")):
+        if not relay and (os.path.dirname(file) != here or frame.f_code.co_name in LOADERS):
             return file
         frame = frame.f_back
     return ""

@@ -22,6 +22,11 @@ _PATH = re.compile(
 )
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Whether an environment variable looks like a credential."""
+    return bool(_SECRET_NAME.search(name) or _SECRET.search(value))
+
+
 def scrub(text: str) -> str:
     """The text with paths cut down to what identifies the file, and without the user's name or any secret."""
     text = text.encode(errors="backslashreplace").decode()

@@ -89,6 +89,7 @@ def _file_of(cls: type) -> str | None:
 
 def load(spec: SubjectSpec) -> type:
     """Import the subject's class. This runs its code, so only a rank may call it."""
+    sys.audit("epgate.load")  # from here on, the tracer takes what happens to be the subject's doing
     importlib.invalidate_caches()
     if spec.module and not spec.module.startswith("epgate."):
         sys.path.insert(0, spec.base)
@@ -155,7 +156,7 @@ class _Shield:
         self._folder, self._taken = folder, taken
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if path is not None or not os.path.exists(os.path.join(self._folder, name + ".py")):
+        if path is not None or not os.access(os.path.join(self._folder, name + ".py"), os.F_OK):
             return None
         if name == self._taken or (name in sys.stdlib_module_names and os.path.dirname(caller()) != self._folder):
             return PathFinder.find_spec(name, [entry for entry in sys.path if os.path.realpath(entry) != self._folder])

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import epgate
 from epgate.harness.errors import CannotMeasure, Exit
+from epgate.harness.provenance.interposer import preloading
 from epgate.harness.ranks import launched, process
 from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.channel import Channel, Closed
@@ -39,7 +40,7 @@ def _start_host(environment: Mapping[str, str], connection: socket.socket | None
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-c", start, *map(str, fds)],
-        env={**environment, **threads},
+        env=preloading({**environment, **threads}),
         stdin=subprocess.DEVNULL,
         pass_fds=fds,
         start_new_session=True,

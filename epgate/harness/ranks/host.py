@@ -21,7 +21,7 @@ from typing import NoReturn
 import psutil
 
 from epgate.harness.errors import Exit
-from epgate.harness.provenance.code import suite_digest
+from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.ranks import compilers, devices, launched, process, worker
 from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.channel import Channel, Closed

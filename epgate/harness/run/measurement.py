@@ -1,15 +1,17 @@
 """The results of one subject in one setting, as its modes run in any order, and the receipt that they come to."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, astuple, dataclass, replace
 from datetime import UTC, datetime
 
 import epgate
 from epgate.gates.core.case import Case
-from epgate.harness.admission.surroundings import topology_of
-from epgate.harness.provenance.code import CodeChanged, bind, git_state, suite_digest
-from epgate.harness.provenance.libraries import digest_of
+from epgate.harness.admission.runtime import topology_of
+from epgate.harness.provenance.code import CodeChanged, bind
+from epgate.harness.provenance.digests import digest_of
+from epgate.harness.provenance.git import git_state
+from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run.case_result import CaseResult
 from epgate.harness.run.case_runner import CaseRunner
@@ -64,11 +66,12 @@ class Measurement:
         if problem := self.runner.finish():
             self._outside_gates.append(_failure_in("teardown", f"at teardown, {problem}"))
 
-    def receipt(self, run: str, complete: bool) -> Receipt:
+    def receipt(self, run: str, complete: bool, others: Iterable["Measurement"] = ()) -> Receipt:
+        """`others` are the run's other settings, whose ranks may have written what these ranks read."""
         subject = self.plan.subject
         results = [self.results.get(mode) or self._result(mode, []) for mode in self.plan.modes] + self._outside_gates
         try:
-            code = bind(subject.spec, self.runner.seen)
+            code = bind(subject.spec, self.runner.seen, (event for other in others for event in other.runner.seen))
         except CodeChanged as change:
             code, complete = bind(subject.spec, ()), False
             # Not even a failure is evidence about the code that is there now.

@@ -48,7 +48,7 @@ class Session:
     def conclude(self, complete: bool) -> Report:
         """Writes all the receipts together, so that each says whether the run was complete."""
         run = secrets.token_hex(8)
-        receipts = [measured.receipt(run, complete) for measured in self.measurements]
+        receipts = [measured.receipt(run, complete, self.measurements) for measured in self.measurements]
         verdicts = [measured.verdict(receipt) for measured, receipt in zip(self.measurements, receipts, strict=True)]
         paths: dict[int, Path] = {}
         unsaved = None

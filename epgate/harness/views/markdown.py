@@ -11,7 +11,7 @@ MARKS: dict[Verdict | None, str] = {"passed": "✅ ", "failed": "❌ ", "not_mea
 
 def render(summary: Summary) -> str:
     lines = ["## epgate receipts", "", summary.headline, "", f"> **{summary.caveat}**", ""]
-    lines += rejected(summary.shelf.rejected)
+    lines += rejected(summary.receipt_files.rejected)
     for matrix in summary.matrices:
         lines += [f"### {span(matrix.subject)}", ""]
         lines += [f"- {name}: {span(value)}" for name, value in (("Setting", matrix.setting), *matrix.facts())]

@@ -13,8 +13,10 @@ def render(summary: Summary) -> str:
     main = Element("main")
     _add(main, "h1", "epgate receipts")
     _add(main, "p", summary.headline)
-    _add(main, "p", summary.caveat.replace("`", ""), "banner" if summary.shelf.checked else "banner not_measured")
-    for file, reason in summary.shelf.rejected:
+    _add(
+        main, "p", summary.caveat.replace("`", ""), "banner" if summary.receipt_files.checked else "banner not_measured"
+    )
+    for file, reason in summary.receipt_files.rejected:
         _add(main, "p", f"Rejected {file}: {reason}", "banner failed")
     for matrix in summary.matrices:
         _section(_add(main, "section"), matrix)

@@ -93,6 +93,8 @@ class Ruling:
             ],
             "objections": assessment.objections,
             "notes": assessment.notes,
+            "unbound": _unbound(assessment),
+            "variables": _variables(assessment),
             "warnings": list(_warnings(assessment)),
             "evidence": [item.source for item in assessment.basis],
         }
@@ -127,8 +129,29 @@ class Ruling:
             yield one_line(f"    {command}")
         for note in assessment.notes:
             yield one_line(f"  Note: {note}")
+        if assessment.verdict == "passed":
+            if variables := _variables(assessment):
+                shown = (name if len(value) > 6 else f"{name}={value}" for name, value in variables.items())
+                yield one_line(f"  Measured with these variables set, which the guard compares: {', '.join(shown)}")
+            for reason, names in _unbound(assessment).items():
+                yield one_line(f"  Not bound: {reason}: {', '.join(names)}")
         for warning in _warnings(assessment):
             yield one_line(f"  Warning: {warning}")
+
+
+def _unbound(assessment: Assessment) -> dict[str, list[str]]:
+    found: dict[str, dict[str, None]] = {}
+    for item in assessment.basis:
+        for unbound in item.receipt.subject.code.unbound:
+            found.setdefault(unbound.reason, {}).update(dict.fromkeys(unbound.names))
+        if item.receipt.format == 1:
+            found["what receipts of format 1 left out"] = dict.fromkeys(["data files", "variables", "linked libraries"])
+    return {reason: list(names) for reason, names in found.items()}
+
+
+def _variables(assessment: Assessment) -> dict[str, str]:
+    variables = (variable for item in assessment.basis for variable in item.receipt.subject.code.variables)
+    return {variable.name: variable.value for variable in variables if variable.value is not None}
 
 
 def _warnings(assessment: Assessment) -> Iterator[str]:

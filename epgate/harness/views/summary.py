@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from epgate.gates.core.catalogue import GATES, modes
-from epgate.harness.admission.shelf import Shelf
+from epgate.harness.admission.receipt_files import ReceiptFiles
 from epgate.harness.views.text import WORDS, count
 from epgate.receipts.coverage import Cell, Where, describe_subject, merge, versions
 from epgate.receipts.schema import Receipt, Verdict, worst
@@ -102,12 +102,12 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Summary:
-    shelf: Shelf
+    receipt_files: ReceiptFiles
     matrices: list[Matrix]
 
     @property
     def caveat(self) -> str:
-        return CHECKED if self.shelf.checked else UNCHECKED
+        return CHECKED if self.receipt_files.checked else UNCHECKED
 
     @property
     def totals(self) -> dict[Verdict, int]:
@@ -117,12 +117,14 @@ class Summary:
     @property
     def headline(self) -> str:
         totals = ", ".join(f"{number:,} {WORDS[verdict].lower()}" for verdict, number in self.totals.items())
-        rejected = f"; {count(len(self.shelf.rejected), 'file')} rejected" if self.shelf.rejected else ""
-        return f"{count(len(self.shelf.opened), 'receipt')}. Modes: {totals}{rejected}."
+        rejected = (
+            f"; {count(len(self.receipt_files.rejected), 'file')} rejected" if self.receipt_files.rejected else ""
+        )
+        return f"{count(len(self.receipt_files.opened), 'receipt')}. Modes: {totals}{rejected}."
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "signatures_checked": self.shelf.checked,
+            "signatures_checked": self.receipt_files.checked,
             "caveat": self.caveat,
             "totals": self.totals,
             "coverage": [
@@ -141,22 +143,22 @@ class Summary:
             ],
             "receipts": [
                 {"file": file, "signed_by": item.signer, **item.receipt.model_dump(mode="json")}
-                for file, item in self.shelf.opened.items()
+                for file, item in self.receipt_files.opened.items()
             ],
-            "rejected": [{"file": file, "reason": reason} for file, reason in self.shelf.rejected],
+            "rejected": [{"file": file, "reason": reason} for file, reason in self.receipt_files.rejected],
         }
 
 
-def summarise(shelf: Shelf) -> Summary:
+def summarise(receipt_files: ReceiptFiles) -> Summary:
     matrices = []
-    for receipts in versions(shelf.receipts):
+    for receipts in versions(receipt_files.receipts):
         settings: dict[str, dict[Where, Cell]] = {}
         for where, cell in merge(receipts).items():
             settings.setdefault(where.setting, {})[where] = cell
         for setting, cells in settings.items():
             used = sorted({id(c.receipt): c.receipt for c in cells.values()}.values(), key=lambda r: r.created)
             matrices.append(Matrix(describe_subject(used[0]), setting, used, _lines(cells, used[-1])))
-    return Summary(shelf, matrices)
+    return Summary(receipt_files, matrices)
 
 
 def _lines(cells: dict[Where, Cell], receipt: Receipt) -> list[ModeVerdict]:

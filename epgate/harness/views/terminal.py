@@ -19,9 +19,9 @@ def show(summary: Summary, console: Console) -> None:
             if problem.rerun:
                 say(console, f"    Rerun: {one_line(problem.rerun)}")
         say(console)
-    show_rejected(summary.shelf.rejected, console)
+    show_rejected(summary.receipt_files.rejected, console)
     say(console, summary.headline, "bold")
-    say(console, summary.caveat, "" if summary.shelf.checked else "bold yellow")
+    say(console, summary.caveat, "" if summary.receipt_files.checked else "bold yellow")
 
 
 def show_rejected(rejected: list[tuple[str, str]], console: Console) -> None:

@@ -14,7 +14,9 @@ from epgate.receipts.schema import Receipt
 
 
 @dataclass
-class Shelf:
+class ReceiptFiles:
+    """The files of a folder of receipts: those that opened, and those that were rejected."""
+
     checked: bool  # whether signatures were
     opened: dict[str, envelope.Opened] = field(default_factory=dict)  # by file
     rejected: list[tuple[str, str]] = field(default_factory=list)  # file, why
@@ -24,24 +26,24 @@ class Shelf:
         return [item.receipt for item in self.opened.values()]
 
 
-def read_receipts(paths: Iterable[Path], trusted: Collection[PublicKey] | None) -> Shelf:
+def read_receipts(paths: Iterable[Path], trusted: Collection[PublicKey] | None) -> ReceiptFiles:
     """The named files and every `*.json` under the named folders. With `trusted` None, signatures are not checked."""
-    shelf = Shelf(checked=trusted is not None)
+    receipt_files = ReceiptFiles(checked=trusted is not None)
     seen: set[tuple[int, int]] = set()
     for path in paths:
         if not os.path.lexists(path):
             raise UsageError(f"{path}: there is no such receipt or folder of receipts")
-        for file in _files(str(path), seen, shelf.rejected):
+        for file in _files(str(path), seen, receipt_files.rejected):
             try:
                 with open(file, "rb") as stream:
                     data = stream.read(min(os.fstat(stream.fileno()).st_size, envelope.MAX_BYTES) + 1)
                 opened = envelope.open_unchecked(data) if trusted is None else envelope.open_trusted(data, trusted)
-                shelf.opened[file] = opened
+                receipt_files.opened[file] = opened
             except OSError as error:
-                shelf.rejected.append((file, f"it cannot be read: {error.strerror}"))
+                receipt_files.rejected.append((file, f"it cannot be read: {error.strerror}"))
             except Rejected as error:
-                shelf.rejected.append((file, str(error)))
-    return shelf
+                receipt_files.rejected.append((file, str(error)))
+    return receipt_files
 
 
 def _files(top: str, seen: set[tuple[int, int]], rejected: list[tuple[str, str]]) -> Iterator[str]:

@@ -10,7 +10,9 @@ from epgate.receipts.schema import Topology
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Runtime:
+    """The device, software and process group that a trainer really has."""
+
     device: str
     gpu: str | None
     torch: str
@@ -31,7 +33,7 @@ def topology_of(ranks: Sequence[Mapping[str, Any]]) -> Topology:
     return "gpu-per-rank" if gpus else "cpu-processes"
 
 
-def observe(device: Any, group: Any, world: int | None, topology: str | None) -> Surroundings:
+def observe(device: Any, group: Any, world: int | None, topology: str | None) -> Runtime:
     import torch
 
     ranks = gather_from(group, _own(device))
@@ -42,14 +44,14 @@ def observe(device: Any, group: Any, world: int | None, topology: str | None) ->
     kind, version = torch.device(device).type, str(torch.__version__)
     gpu = " + ".join(sorted({rank["gpu"] for rank in ranks} - {None})) or None
     if group is None:
-        return Surroundings(kind, gpu, version, world, topology or ("cpu-processes" if kind == "cpu" else None))
+        return Runtime(kind, gpu, version, world, topology or ("cpu-processes" if kind == "cpu" else None))
     seen = topology_of(ranks)
     if world not in (None, len(ranks)) or topology not in (None, seen):
         raise UsageError(f"the group has {len(ranks)} ranks as {seen}, not the world or topology that was given")
     # A group may have a backend for each device: "cpu:gloo,cuda:nccl".
     backends = dict(part.split(":") for part in torch.distributed.get_backend_config(group).split(","))
     nodes, subgroup = len({rank["node"] for rank in ranks}), group is not torch.distributed.group.WORLD
-    return Surroundings(kind, gpu, version, len(ranks), seen, backends.get(kind), nodes, subgroup)
+    return Runtime(kind, gpu, version, len(ranks), seen, backends.get(kind), nodes, subgroup)
 
 
 def gather_from(group: Any, value: Any) -> list[Any]:

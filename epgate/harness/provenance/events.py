@@ -1,0 +1,69 @@
+"""What a rank's tracer tells the supervisor. An event is a list of strings that begins with its kind.
+
+| Event | Says that the subject |
+|---|---|
+| `module` and `file`, as `Use` | Imported, read or mapped this file, with its digest at that moment |
+| `library`, as `LibraryUse` | Used a file of this library, with the library's digest at that moment |
+| `began NANOSECONDS` | Ran in a rank that began then |
+| `made PATH` | Wrote this file |
+| `missing PATH` | Looked for a file, and found none |
+| `listed FOLDER` | Listed a folder |
+| `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
+| `started PATH` | Ran this program |
+| `variable NAME [VALUE]` | Asked for a variable, with its recorded value when the run began |
+| `assigned NAME [VALUE]` | Was given this value by the harness, or set it itself |
+| `location NAME PATH` | Asked for a variable that holds this path |
+| `unbound REASON NAME` | Used something that no receipt binds |
+"""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Mark(StrEnum):
+    MAPPED = "mapped"  # a shared object
+    PROGRAM = "program"  # read by a program that the subject started
+    DEPENDENCY = "dependency"  # a build tool asked whether it had changed
+    INSTALLED = "installed"  # in an installed package, whose record does not list it
+    ON_PATH = "on-path"  # a module that the environment's import path provided
+    BEHIND_PATH = "behind-path"  # one that the environment's import path could have provided first
+
+
+class Use(NamedTuple):
+    kind: str
+    path: str
+    sha256: str  # empty if the file changed before it could be read
+    module: str = ""
+    marks: str = ""
+    changed_ns: str = "0"  # when it had last been written
+    image_sha256: str = ""
+    relative: str = ""  # the path by which it was opened, if that was relative to the run's working directory
+
+    def has(self, mark: Mark) -> bool:
+        return mark in self.marks.split()
+
+
+class LibraryUse(NamedTuple):
+    kind: str
+    path: str
+    sha256: str
+    name: str
+    version: str
+    module: str = ""
+    marks: str = ""
+
+
+class LeftOut(StrEnum):
+    """Each is shown to the user, before the names of the things."""
+
+    HARNESS = "libraries that the harness and packaging stand on"
+    SYSTEM = "files of the operating system, Python and the compilers"
+    WRITTEN = "files that a run wrote"
+    COMPILED = "compilers' caches and intermediate files"
+    INCIDENTAL = "variables of the launcher, of locations and of logging"
+    SECRET = "variables that hold secrets"
+    WHOLE_ENVIRONMENT = "other variables taken from a copy of the environment, in"
+    PROGRAMS = "other variables read by the programs that it started"
+    UNTRACED = "what these programs read"
+    NATIVE = "files and variables read by native code and by programs, for want of"
+    NETWORK = "what it received over"
