@@ -1,1 +1,1 @@
-"""One question a file, and the inputs that ask it."""
+"""The questions that epgate asks of a subject, and the inputs that ask them."""

@@ -33,8 +33,8 @@ def e4m3(value: Tensor) -> Tensor:
 def cast(groups: Tensor, power_of_two: bool) -> tuple[Tensor, Tensor]:
     """Finite BF16 [..., 128] -> uint8 codes [..., 128] and FP32 scales [...]."""
     values = groups.double()
-    floor, inverse = _fp32(torch.tensor([FLOOR, 1 / LARGEST], dtype=torch.float64))
-    amax = torch.maximum(values.abs().amax(dim=-1), floor)
+    floor, inverse = _fp32(torch.tensor([FLOOR, 1 / LARGEST], dtype=torch.float64)).tolist()
+    amax = values.abs().amax(dim=-1).clamp(min=floor)
     scales = _fp32(amax * inverse)
     if power_of_two:
         mantissa, exponent = torch.frexp(scales)

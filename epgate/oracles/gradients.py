@@ -24,7 +24,7 @@ def canonical_weight_gradient(slots: Slots, grad: Tensor) -> Tensor:
 
 def canonical_input_gradient(row_grads: Tensor, ids: Tensor) -> Tensor:
     """[T,K,H] -> [T,H]: the canonical combine with every weight 1."""
-    return PROGRAMS["canonical_v1"](Slots(row_grads, torch.ones(ids.shape), ids, ids))
+    return PROGRAMS["canonical_v1"](Slots(row_grads, torch.ones(ids.shape, device=ids.device), ids, ids))
 
 
 def row_gradient(grad: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

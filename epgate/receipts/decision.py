@@ -298,7 +298,7 @@ def _at_worlds(
         if mode.world_blind and mode.gate not in (requirement.rule.gates or ()):
             choices = (*worlds, *mode.default_worlds)
             worlds = (min(choices, key=lambda world: _key(world, mode) not in passes),)
-        required += [(world, mode) for world in worlds]
+        required += [(world, mode) for world in worlds if world not in mode.not_at]
     return required
 
 

@@ -25,6 +25,7 @@ class ListedMode:
     default_worlds: tuple[int, ...]
     barred_by: str | None
     world_blind: bool = False  # the gate runs on ranks, but the subject is never told of them
+    not_at: tuple[int, ...] = ()  # the worlds at which there is no such question
 
 
 @dataclass(frozen=True)

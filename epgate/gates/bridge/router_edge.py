@@ -7,22 +7,21 @@ from torch import Tensor
 
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.context import Abandoned, RankContext
-from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import Problem, ordinary_problem
-from epgate.gates.experts.sizes import fitted
-from epgate.gates.experts.whole import whole_problem
-from epgate.oracles.experts import DIFFERENTIABLE
+from epgate.gates.core.driver import Instance, batch_of
+from epgate.gates.inputs.batch import Batch
+from epgate.gates.inputs.routing import routes_of
+from epgate.gates.inputs.sizes import fitted
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    yield setting.case("three live microbatches", None, fitted(setting, 64, 32, 8, 3, 16))
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    yield builder.case("three live microbatches", None, fitted(builder, 64, 32, 8, 3, 16))
 
 
 class _Path:
     """The subject, held to one path. It keeps each call's z."""
 
-    def __init__(self, trial: RankContext, subject: Any, carrier: bool) -> None:
-        self.check, self.subject, self.carrier = trial.check, subject, carrier
+    def __init__(self, context: RankContext, subject: Any, carrier: bool) -> None:
+        self.check, self.subject, self.carrier = context.check, subject, carrier
         self.zs: list[Tensor] = []
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> object:
@@ -42,32 +41,34 @@ class _Path:
         return out
 
 
-def run(trial: RankContext) -> None:
-    subject = trial.open()
-    routes = Bench(trial, subject).routes()
+def run(context: RankContext) -> None:
+    subject = context.open()
+    routes = routes_of(context.spec)
     # Equal shapes and routes, so that one microbatch's tensor could stand in for another's without an error.
-    builders = (ordinary_problem, whole_problem, ordinary_problem)
-    problems = [build(trial.geometry, routes, trial.seed + number) for number, build in enumerate(builders)]
-    direct, carried = (_results(trial, _Path(trial, subject, carrier), problems) for carrier in (False, True))
+    batches = [
+        batch_of(context.spec.reseeded(n), values, routes) for n, values in enumerate(("ordinary", "exact", "ordinary"))
+    ]
+    direct, carried = (_results(context, _Path(context, subject, carrier), batches) for carrier in (False, True))
     for number, (mine, theirs) in enumerate(zip(direct, carried, strict=True)):
-        trial.check.step = number
+        context.check.step = number
         for name, got in mine.items():
             what = f"{name} by the direct edge, against the carrier path,"
             if got is not None and (want := theirs[name]) is not None:
-                trial.check.bits("backward", what, got, want)
+                context.check.bits("backward", what, got, want)
             else:
-                trial.check.that("backward", got is theirs[name] and not (routes.ids >= 0).any(), f"{what} is missing")
+                context.check.that(
+                    "backward", got is theirs[name] and not (routes.ids >= 0).any(), f"{what} is missing"
+                )
 
 
-def _results(trial: RankContext, path: _Path, problems: list[Problem]) -> list[dict[str, Tensor | None]]:
-    bench = Bench(trial, path)
-    calls = [Call(bench, problem, DIFFERENTIABLE).forward() for problem in problems]
+def _results(context: RankContext, path: _Path, batches: list[Batch]) -> list[dict[str, Tensor | None]]:
+    instance = Instance(context, subject=path)
+    calls = [instance.call(batch, wants=True).forward() for batch in batches]
     for number in (1, 0, 2):
         calls[number].backward()
-    for number, call in enumerate(calls):
-        trial.check.step = number
+    for call in calls:
         call.judge()
     return [
-        {"the output": call.out, "dscore": call.gradient("weights"), "dz": z.grad, "dw2": call.gradient("w_down")}
+        {"the output": call.out, "dscore": call.results.get("weights"), "dz": z.grad, "dw2": call.results.get("w_down")}
         for call, z in zip(calls, path.zs, strict=True)
     ]

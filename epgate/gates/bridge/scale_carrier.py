@@ -9,14 +9,15 @@ from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.check import axes
 from epgate.gates.core.context import RankContext
 from epgate.oracles.metadata import carrier_words
+from epgate.subjects.protocols import ceil_div
 
 LAYOUTS = ("contiguous", "float8_e8m0fnu", "column-major", "odd address", "no rows", "one row")
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    for groups in sorted({4, 12, 4 * -(-setting.geometry.hidden // 128)}):
-        yield setting.case(f"{groups} scales a row", groups=groups)
-    yield setting.case("widths that do not fit")
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    for groups in sorted({4, 12, 4 * ceil_div(builder.geometry.hidden, 128)}):
+        yield builder.case(f"{groups} scales a row", groups=groups)
+    yield builder.case("widths that do not fit")
 
 
 def every_byte(rows: int, groups: int) -> Tensor:
@@ -29,25 +30,25 @@ def off_by_a_byte(scales: Tensor) -> Tensor:
     return torch.cat([scales.new_zeros(1), scales.flatten()])[1:].view(scales.shape)
 
 
-def run(trial: RankContext) -> None:
-    subject = trial.open()
-    if "groups" in trial.params:
+def run(context: RankContext) -> None:
+    subject = context.open()
+    if "groups" in context.params:
         for layout in LAYOUTS:
-            _round_trip(trial, subject, trial.params["groups"], layout)
+            _round_trip(context, subject, context.params["groups"], layout)
         return
-    pack = trial.call("setup", getattr, subject, "pack_scales")
+    pack = context.call("setup", getattr, subject, "pack_scales")
     for groups in (1, 2, 3, 5, 6, 7, 90):
         # Four rows hold whole words in all, so a flat reinterpretation would take them.
-        trial.refuses("dispatch", f"{groups} scales a row", pack, scales=every_byte(4, groups).to(trial.device))
-    trial.refuses("dispatch", "FP32 scales", pack, scales=torch.full((4, 4), 1.5, device=trial.device))
+        context.refuses("dispatch", f"{groups} scales a row", pack, scales=every_byte(4, groups).to(context.device))
+    context.refuses("dispatch", "FP32 scales", pack, scales=torch.full((4, 4), 1.5, device=context.device))
 
 
-def _round_trip(trial: RankContext, subject: object, groups: int, layout: str) -> None:
+def _round_trip(context: RankContext, subject: object, groups: int, layout: str) -> None:
     # Words of four equal bytes too: read as FP32 they include a NaN, and as int32 both 0 and -1.
     scales = torch.cat([every_byte(256, groups), every_byte(256, 1).expand(-1, groups)])
     scales = scales[: {"no rows": 0, "one row": 1}.get(layout)]
     want = torch.tensor(carrier_words(scales.tolist()), dtype=torch.int32).view(len(scales), groups // 4)
-    given, carried = scales.to(trial.device, copy=True), want.to(trial.device, copy=True)
+    given, carried = scales.to(context.device, copy=True), want.to(context.device, copy=True)
     if layout == "column-major":
         given, carried = given.T.contiguous().T, carried.T.contiguous().T
     elif layout == "odd address":
@@ -59,9 +60,9 @@ def _round_trip(trial: RankContext, subject: object, groups: int, layout: str) -
         ("pack_scales", given, want, "word"),
         ("unpack_scales", carried, scales, "group"),
     ):
-        with trial.unchanged("dispatch", scales=argument):
-            got = trial.call("dispatch", trial.call("setup", getattr, subject, method), argument)
+        with context.unchanged("dispatch", scales=argument):
+            got = context.call("dispatch", context.call("setup", getattr, subject, method), argument)
         what = f"the result of {method} ({layout})"
-        if trial.check.tensor("dispatch", what, got, due.shape, due.dtype):
-            trial.check.output(got)
-            trial.check.bits("dispatch", what, got, due, axes("row", unit))
+        if context.check.tensor("dispatch", what, got, due.shape, due.dtype):
+            context.check.output(got)
+            context.check.bits("dispatch", what, got, due, axes("row", unit))

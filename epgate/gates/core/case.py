@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from epgate.subjects.declaration import Declaration
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, round_up
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,8 @@ class Case:
     geometry: Geometry
     draw: RoutingSample
     params: dict[str, Any] = field(default_factory=dict)
-    # Its `trial.facts` must also be the same at every other world of the run.
+    # Its `facts` must also be the same at every other world of the run.
     across_worlds: bool = False
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Case":
-        return cls(**{**data, "geometry": Geometry(**data["geometry"]), "draw": RoutingSample(**data["draw"])})
 
 
 @dataclass(frozen=True)
@@ -42,12 +38,25 @@ class InputSpec:
     seed: int
     declared: Declaration
 
-    def reseeded(self, step: int, case: Case | None = None) -> "InputSpec":
-        return replace(self, seed=(self.seed * 1000003 + step + 1) % 2**31, case=case or self.case)
+    @property
+    def geometry(self) -> Geometry:
+        return self.case.geometry
+
+    def routed(self, routing: str, number: int = 0) -> "InputSpec":
+        """Under a built-in routing in place of the case's own."""
+        return replace(self, case=replace(self.case, draw=RoutingSample(routing, number)))
+
+    def resized(self, **sizes: int) -> "InputSpec":
+        return replace(self, case=replace(self.case, geometry=replace(self.geometry, **sizes)))
+
+    def reseeded(self, step: int) -> "InputSpec":
+        return replace(self, seed=(self.seed * 1000003 + step + 1) % 2**31)
 
 
 @dataclass(frozen=True)
 class CaseBuilder:
+    """The setting and routing that a gate lists its cases for."""
+
     geometry: Geometry
     world: int
     device: str
@@ -65,7 +74,7 @@ class CaseBuilder:
         limits = self.declared.limits
         if limits.widths:
             return min((width for width in limits.widths if width >= wanted), default=max(limits.widths))
-        return -(-wanted // limits.width_multiple) * limits.width_multiple
+        return round_up(wanted, limits.width_multiple)
 
     def tokens(self, wanted: int) -> int:
         """`wanted` tokens a rank, or the declared most."""
@@ -73,7 +82,7 @@ class CaseBuilder:
 
     def experts(self, wanted: int) -> int:
         """The nearest expert count at or above `wanted` that the world divides."""
-        return -(-wanted // self.world) * self.world
+        return round_up(wanted, self.world)
 
     def case(
         self, label: str, draw: RoutingSample | None = None, sizes: dict[str, int] | None = None, **params: Any

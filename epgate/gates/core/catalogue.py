@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, cast
 
 from epgate.subjects.declaration import DISTRIBUTED, Kind
 
@@ -24,7 +24,7 @@ ROUTINGS = {
 class Gate:
     name: str
     kinds: tuple[Kind, ...]
-    module: str  # under epgate.gates; it has `cases(setting)` and `run(trial)`
+    module: str  # under epgate.gates; it has `cases(builder)` and `run(context)`
     question: str
     routings: tuple[str, ...] | None = None  # None: every built-in routing, and a user's file
     direction: Literal["forward", "backward"] = "forward"
@@ -32,86 +32,108 @@ class Gate:
     feature: str | None = None  # only for subjects that declare this feature
     worlds: tuple[int, ...] | None = None  # runs a single-process kind across ranks, by default at these worlds
     device: str | None = None  # only for this device
+    opt_in_on_cpu: bool = False  # it takes tens of gigabytes, so on the CPU it runs only when it is named
 
 
-_MOVERS: tuple[Kind, ...] = ("transport", "combine")
-_EVEN = ("balanced",)
-_REDUNDANT: tuple[Kind, ...] = ("redundant",)
-_SKEWED = ("skewed",)
-_SWIGLU: tuple[Kind, ...] = ("experts", "layer")
+# The package that holds each kind's `driver` module.
+DRIVERS = {
+    "transport": "transport",
+    "combine": "combine",
+    "experts": "experts",
+    "layer": "experts",
+    "wgrad": "wgrad",
+    "redundant": "redundant",
+}
+
+_TRANSPORT: tuple[Kind, ...] = ("transport",)
+_COMBINE: tuple[Kind, ...] = ("combine",)
+_SUMS: tuple[Kind, ...] = ("transport", "combine")
+_EXPERTS: tuple[Kind, ...] = ("experts", "layer")
 _WGRAD: tuple[Kind, ...] = ("wgrad",)
+_REDUNDANT: tuple[Kind, ...] = ("redundant",)
+_EVEN, _SKEWED, _UNEVEN = ("balanced",), ("skewed",), ("uneven",)
+_Routings = tuple[str, ...] | None
+
+
+def _common(name: str, question: str, routings: Mapping[tuple[Kind, ...], _Routings], **more: Any) -> list[Gate]:
+    """A gate under `common`, with a line for each set of kinds that has routings of its own."""
+    module, direction = f"common.{name.replace('-', '_')}", more.pop("direction", "forward")
+    return [
+        Gate(name, kinds, module, question, names, "backward" if kinds == _WGRAD else direction, **more)
+        for kinds, names in routings.items()
+    ]
+
 
 # In running order: the gates whose failures are easiest to read come first.
 # fmt: off
 GATES = [
-    Gate("delivery", ("transport",), "delivery", "Does every row arrive once, unchanged, and come back weighted?"),
-    Gate("row-order", ("combine",), "delivery", "Is the sum right in any row order, among poisoned padding?"),
-    Gate("arithmetic", _MOVERS, "arithmetic", "Is it the declared program, and no neighbour of it?", _EVEN),
-    Gate("gradients", _MOVERS, "gradients", "Is every gradient right, element by element?", direction="backward"),
-    Gate("admission", ("combine",), "admission", "Is each breach of delivery refused?", _EVEN, feature="admission"),
-    Gate("swiglu", ("transport",), "swiglu", "With real experts, does it match the unsharded layer?"),
-    Gate("rerun", _MOVERS, "rerun", "Does the same input give the same bytes?", needs="deterministic"),
-    Gate("payload", _MOVERS, "payload", "Does every bit pattern survive, and does NaN stay where it is?",
-         ("balanced", "dropped-slots")),
-    Gate("shapes", _MOVERS, "shapes", "Are wrong shapes and dtypes refused?", _EVEN),
-    Gate("right-or-refused", _MOVERS, "right_or_refused", "Is unusual input either right or refused?", _EVEN),
-    Gate("collective-refusal", ("transport",), "collective_refusal", "Does one rank's refusal reach its peers?", _EVEN,
-         feature="collective-refusal"),
-    Gate("boundaries", _MOVERS, "boundaries", "Is it right on both sides of tile and integer limits?",
-         ("balanced", "hot-expert", "uneven", "dropped-slots")),
-    Gate("invariance", _MOVERS, "invariance", "Do a token's bytes ignore its neighbours, position and rank?",
-         ("uneven",), needs="batch_invariant"),
-    Gate("world-invariance", ("transport",), "world_invariance", "Do a token's bytes ignore the world size?", _EVEN,
-         needs="world_invariant"),
-    Gate("sequence", _MOVERS, "sequence", "Does one instance stay right over many unlike calls?", ("uneven",)),
-    Gate("reopen", _MOVERS, "reopen", "Do instances stay apart, and work after another is closed?", _EVEN),
-    Gate("lifetime", ("transport",), "lifetime", "Is its buffer destroyed once, and kept if that fails?", _EVEN,
-         feature="cleanup-registry"),
-    Gate("microbatches", _MOVERS, "microbatches", "Are gradients right after later calls, and under recompute?",
-         ("balanced", "uneven", "starved-rank"), direction="backward"),
-    Gate("in-flight", ("transport",), "in_flight", "Can several dispatches wait for their combines?", ("uneven",),
-         feature="in-flight"),
-    Gate("large-offsets", ("combine",), "large_offsets", "Is it right past 2^31 elements?", _EVEN, device="cuda"),
-    Gate("graph-replay", ("combine",), "graph_replay", "Does a CUDA graph of it follow new data and routing?", _EVEN,
-         feature="cuda-graph", device="cuda"),
-    Gate("scales", ("transport",), "scales", "Are FP8 data and scale bytes exact at the edges?", (*_EVEN, "uneven"),
-         feature="fp8"),
-    Gate("delayed-stream", ("transport",), "delayed_stream", "Is it right when a CUDA stream lags?", _EVEN,
-         device="cuda"),
-    Gate("forward", _SWIGLU, "experts.forward", "Is each output the weighted sum of its token's own experts?"),
-    Gate("activation", _SWIGLU, "experts.activation", "Is the activation SiLU at every gate value?", _EVEN),
-    Gate("arithmetic", _SWIGLU, "experts.arithmetic", "Do GEMMs sum in FP32, and slots as declared?", _EVEN),
-    Gate("gradients", _SWIGLU, "experts.gradients", "Is every gradient right, element by element?",
-         direction="backward"),
-    Gate("main-grad", _SWIGLU, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
-         _EVEN, direction="backward", feature="main-grad"),
-    Gate("rerun", _SWIGLU, "experts.determinism", "Does the same input give the same bytes?", _EVEN,
-         needs="deterministic"),
-    Gate("payload", _SWIGLU, "experts.payload", "Does every bit count, and does NaN stay where it is?", _EVEN),
-    Gate("shapes", ("experts",), "experts.shapes", "Are transposed expert weights rejected?", _EVEN),
-    Gate("right-or-refused", _SWIGLU, "experts.right_or_refused", "Is unusual input either right or refused?", _EVEN),
-    Gate("boundaries", _SWIGLU, "experts.boundaries", "Is it right on both sides of tile and integer limits?", _EVEN),
-    Gate("invariance", _SWIGLU, "experts.invariance", "Do a token's bytes ignore its neighbours, position and rank?",
-         _EVEN, needs="batch_invariant"),
-    Gate("sequence", _SWIGLU, "experts.sequence", "Does one instance stay right over many unlike calls?", _EVEN),
-    Gate("microbatches", _SWIGLU, "experts.microbatches", "Are gradients right after later calls, and under recompute?",
-         _EVEN, direction="backward"),
-    Gate("training", _SWIGLU, "experts.training", "Do loss and main_grad follow the unsharded oracle for 100 steps?",
-         _EVEN, direction="backward", worlds=(8,)),
+    Gate("delivery", _TRANSPORT, "transport.delivery",
+         "Does every row arrive once, unchanged, and come back weighted?"),
+    Gate("row-order", _COMBINE, "combine.row_order", "Is the sum right in any row order, among poisoned padding?"),
+    Gate("forward", _EXPERTS, "experts.forward", "Is each output the weighted sum of its token's own experts?"),
     Gate("accumulation", _WGRAD, "wgrad.accumulation", "Does each expert's slice gain exactly its own gradient?",
          direction="backward"),
-    Gate("shapes", _WGRAD, "wgrad.shapes", "Is a transposed buffer refused, and left intact?", _EVEN,
+    Gate("plan", _REDUNDANT, "redundant.plan", "Are routes conserved, ranks balanced, and listed slots used?"),
+    Gate("slots", _REDUNDANT, "redundant.slots", "Does each slot equal its source, and does compute read the slot?"),
+    Gate("few-slots", _REDUNDANT, "redundant.few_slots", "Is it right with fewer slots than borrowed experts?",
+         ("starved-rank",), needs="fewer_slots"),
+    Gate("activation", _EXPERTS, "experts.activation", "Is the activation SiLU at every gate value?", _EVEN),
+    Gate("arithmetic", _SUMS, "combine.arithmetic", "Is it the declared program, and no neighbour of it?", _EVEN),
+    Gate("arithmetic", _REDUNDANT, "combine.arithmetic", "Is it the declared program, and no neighbour of it?",
+         _SKEWED),
+    Gate("arithmetic", _EXPERTS, "experts.arithmetic", "Do GEMMs sum in FP32, and slots as declared?", _EVEN),
+    Gate("gradients", _SUMS, "combine.gradients", "Is every gradient right, element by element?", direction="backward"),
+    Gate("gradients", _EXPERTS, "experts.gradients", "Is every gradient right, element by element?",
          direction="backward"),
-    Gate("rerun", _WGRAD, "wgrad.determinism", "Does the same input give the same bytes?", _EVEN, direction="backward",
-         needs="deterministic"),
-    Gate("payload", _WGRAD, "wgrad.payload", "Does every bit count, and does NaN stay where it is?", _EVEN,
+    Gate("gradients", _REDUNDANT, "redundant.gradients", "Do replica gradients reach home once, leaving slots clear?",
          direction="backward"),
-    Gate("right-or-refused", _WGRAD, "wgrad.right_or_refused", "Is unusual input either right or refused?", _EVEN,
-         direction="backward"),
-    Gate("boundaries", _WGRAD, "wgrad.boundaries", "Is it right on both sides of tile and integer limits?", _EVEN,
-         direction="backward"),
-    Gate("sequence", _WGRAD, "wgrad.sequence", "Does one instance stay right over many unlike calls?", _EVEN,
-         direction="backward"),
+    Gate("main-grad", _EXPERTS, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
+         _EVEN, direction="backward", feature="main-grad"),
+    Gate("admission", _COMBINE, "combine.delivery_check", "Is each breach of delivery refused?", _EVEN,
+         feature="admission"),
+    Gate("swiglu", _TRANSPORT, "transport.swiglu", "With real experts, does it match the unsharded layer?"),
+    Gate("swiglu", _REDUNDANT, "redundant.swiglu", "With real experts, does it match the unsharded layer?", _SKEWED),
+
+    *_common("rerun", "Does the same input give the same bytes?",
+             {_SUMS: None, (*_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}, needs="deterministic"),
+    *_common("payload", "Does every bit count, and does NaN stay where it is?",
+             {_SUMS: ("balanced", "dropped-slots"), _EXPERTS: _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED}),
+    *_common("shapes", "Are wrong shapes and dtypes refused?",
+             {(*_SUMS, *_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}),
+    Gate("weight-contract", _REDUNDANT, "redundant.weight_contract", "Are weights outside the contract refused?",
+         _EVEN),
+    *_common("right-or-refused", "Is unusual input either right or refused?",
+             {(*_SUMS, *_EXPERTS): _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED}),
+    Gate("collective-refusal", _TRANSPORT, "transport.collective_refusal", "Does one rank's refusal reach its peers?",
+         _EVEN, feature="collective-refusal"),
+    *_common("boundaries", "Is it right on both sides of tile and integer limits?",
+             {_SUMS: ("balanced", "hot-expert", "uneven", "dropped-slots"), _EXPERTS: _EVEN, _WGRAD: _EVEN,
+              _REDUNDANT: _SKEWED}),
+    *_common("invariance", "Do a token's bytes ignore its neighbours, position and rank?",
+             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN}, needs="batch_invariant"),
+    Gate("world-invariance", _TRANSPORT, "transport.world_invariance", "Do a token's bytes ignore the world size?",
+         _EVEN, needs="world_invariant"),
+    *_common("sequence", "Does one instance stay right over many unlike calls?",
+             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN, _WGRAD: _EVEN}),
+    *_common("reopen", "Do instances stay apart, and work after another is closed?",
+             {(*_SUMS, *_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}),
+    *_common("lifetime", "Is its buffer destroyed once, and kept if that fails?", {_TRANSPORT: _EVEN},
+             feature="cleanup-registry"),
+    *_common("lifetime", "Is its buffer destroyed once, and kept if that fails?", {_REDUNDANT: _EVEN}, needs="buffer"),
+    *_common("microbatches", "Are gradients right after later calls, and under recompute?",
+             {_SUMS: ("balanced", "uneven", "starved-rank"), (*_EXPERTS, "redundant"): _EVEN}, direction="backward"),
+    *_common("subgroups", "Does it keep to its group, while other groups are at work?", {DISTRIBUTED: _EVEN}),
+    *_common("graph-replay", "Does a CUDA graph of it follow new data and routing?", {("combine", *_EXPERTS): _EVEN},
+             feature="cuda-graph", device="cuda"),
+
+    Gate("in-flight", _TRANSPORT, "transport.in_flight", "Can several dispatches wait for their combines?", _UNEVEN,
+         feature="in-flight"),
+    Gate("scales", _TRANSPORT, "transport.scales", "Are FP8 data and scale bytes exact at the edges?",
+         (*_EVEN, *_UNEVEN), feature="fp8"),
+    Gate("delayed-stream", _TRANSPORT, "transport.delayed_stream", "Is it right when a CUDA stream lags?", _EVEN,
+         device="cuda"),
+    Gate("training", _EXPERTS, "experts.training", "Do loss and main_grad follow the unsharded oracle for 100 steps?",
+         _EVEN, direction="backward", worlds=(8,)),
     Gate("scale-carrier", ("experts",), "bridge.scale_carrier", "Does every E8M0 byte survive packing?", _EVEN,
          feature="scale-carrier"),
     Gate("metadata", ("experts",), "bridge.metadata", "Do native and fallback metadata equal the oracle's?",
@@ -120,39 +142,26 @@ GATES = [
          _EVEN, feature="prepared-launch"),
     Gate("router-edge", ("experts",), "bridge.router_edge", "Is the direct score gradient the carrier path's?",
          (*_EVEN, "empty-experts", "all-empty", "dropped-slots"), direction="backward", feature="router-edge"),
-    Gate("plan", _REDUNDANT, "redundant.plan", "Are routes conserved, ranks balanced, and listed slots used?"),
-    Gate("slots", _REDUNDANT, "redundant.slots", "Does each slot equal its source, and does compute read the slot?"),
-    Gate("few-slots", _REDUNDANT, "redundant.few_slots", "Is it right with fewer slots than borrowed experts?",
-         ("starved-rank",), needs="fewer_slots"),
-    Gate("gradients", _REDUNDANT, "redundant.gradients", "Do replica gradients reach home once, leaving slots clear?",
-         direction="backward"),
-    Gate("swiglu", _REDUNDANT, "redundant.swiglu", "With real experts, does it match the unsharded layer?", _SKEWED),
-    Gate("arithmetic", _REDUNDANT, "redundant.arithmetic", "Is it the declared program, and no neighbour of it?",
-         _SKEWED),
-    Gate("payload", _REDUNDANT, "redundant.payload", "Does every bit pattern survive, and does NaN stay where it is?",
-         _SKEWED),
-    Gate("shapes", _REDUNDANT, "redundant.shapes", "Are wrong shapes and dtypes refused?", _EVEN),
-    Gate("weight-contract", _REDUNDANT, "redundant.weight_contract", "Are weights outside the contract refused?",
-         _EVEN),
-    Gate("right-or-refused", _REDUNDANT, "redundant.right_or_refused", "Is unusual input either right or refused?",
-         _SKEWED),
-    Gate("boundaries", _REDUNDANT, "redundant.boundaries", "Is it right on both sides of tile and integer limits?",
-         _SKEWED),
-    Gate("invariance", _REDUNDANT, "redundant.invariance", "Do a token's bytes ignore the plan?", ("uneven",),
-         needs="batch_invariant"),
-    Gate("sequence", _REDUNDANT, "redundant.sequence", "Does one instance stay right over many unlike calls?",
-         ("uneven",)),
-    Gate("lifetime", _REDUNDANT, "redundant.lifetime", "Is its buffer destroyed once, and kept if that fails?", _EVEN,
-         needs="buffer"),
+    *_common("large-offsets", "Is it right past offsets of 2^31 and 2^32?",
+             {(*_SUMS, *_EXPERTS): _EVEN, _WGRAD: _EVEN}, opt_in_on_cpu=True),
 ]
 # fmt: on
 
 # Each with the kinds that it is tested for. The last two make those kinds' other gates stricter.
 FEATURES: dict[str, tuple[Kind, ...]] = {
     **{gate.feature: gate.kinds for gate in GATES if gate.feature},
-    "canonical-gradients": _MOVERS,
+    "canonical-gradients": _SUMS,
     "cleanup-registry": ("transport", "redundant"),
 }
+
+
+def gate_of(name: str, kind: str) -> Gate:
+    return next(gate for gate in GATES if gate.name == name and kind in gate.kinds)
+
+
+def subgroup_size(world: int, worlds: Collection[int] | None) -> int | None:
+    """The largest groups that this world splits into evenly, of the sizes `worlds` that a subject takes."""
+    return max((size for size in range(1, world) if world % size == 0 and size in (worlds or (size,))), default=None)
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,7 @@ class Mode:
     routing: str
     on_ranks: bool  # False: one process, recorded as world 1 whatever worlds were asked for
     barred_by: str | None  # the declared limit that it lies past
+    not_at: tuple[int, ...] = ()  # the worlds at which there is no such question
 
     @property
     def default_worlds(self) -> tuple[int, ...]:
@@ -170,13 +180,25 @@ class Mode:
 
 
 def modes(
-    kind: str, limits: Mapping[str, object], features: Collection[str], device: str, files: Collection[str] = ()
+    kind: str,
+    limits: Mapping[str, object],
+    features: Collection[str],
+    device: str,
+    files: Collection[str] = (),
+    named: Collection[str] | None = None,
 ) -> list[Mode]:
-    """All that a subject of this kind can be asked: the built-in routings, then the named routing files."""
-    found = []
+    """All that a subject of this kind is asked: the built-in routings, then the routing files.
+
+    `named` are the gates that were asked for by name.
+    """
+    found, worlds = [], cast(Collection[int] | None, limits.get("worlds"))
+    whole = tuple(world for world in worlds or (1,) if subgroup_size(world, worlds) is None)  # cannot be split
     for gate in GATES:
         if kind not in gate.kinds or gate.device not in (None, device) or gate.feature not in (None, *features):
             continue
+        if gate.opt_in_on_cpu and device == "cpu" and gate.name not in (named or ()):
+            continue
+        not_at = whole if gate.name == "subgroups" else ()
         for routing in gate.routings or (*ROUTINGS, *files):
             needs = [
                 gate.needs,
@@ -184,5 +206,5 @@ def modes(
                 "inactive_slots" if routing == "dropped-slots" else None,
             ]
             barred_by = next((need for need in needs if need and limits.get(need) is False), None)
-            found.append(Mode(gate, routing, kind in DISTRIBUTED or gate.worlds is not None, barred_by))
+            found.append(Mode(gate, routing, kind in DISTRIBUTED or gate.worlds is not None, barred_by, not_at))
     return found

@@ -1,18 +1,31 @@
-"""Comparisons. Each one counts what it compared, and a mismatch is recorded, not raised.
+"""Comparisons, on the device that holds the result. Each counts what it compared, and records a mismatch.
 
-A rank that stopped at its first mismatch would leave its peers waiting in the next collective.
+Nothing is raised: a rank that stopped at its first mismatch would leave its peers waiting in the next collective.
 """
 
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Where = Callable[[tuple[int, ...]], str]
-_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from epgate.gates.core.chunks import CPU, Ints, chunks, rows_a_chunk
+from epgate.gates.core.diagnosis import explain_values
+from epgate.gates.core.snapshot import Snapshot, raw
+
+Where = Callable[[tuple[int, ...]], str]  # names an index
+Explain = Callable[[Ints, Tensor, Tensor], str]  # (row numbers, their values, which are wrong) -> the likely cause
+NAN = float("nan")
+
+_SAMPLE_ROWS = 2
+_EXPLAINED_ELEMENTS = 2**18
+_FP64_SUMS = 2.0**-36  # of the largest value: what another order of FP64 sums may change, with room for 2^16 terms
+
+
+class NotMeasured(Exception):
+    """The case could not ask its question. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +35,23 @@ class Mismatch:
     step: int = 0  # the round of a sequence
 
 
-def raw(tensor: Tensor) -> Tensor:
-    """The same bytes as integers on the CPU, so that NaN equals itself and -0 differs from +0."""
-    return tensor.detach().cpu().view(_INTEGER[tensor.element_size()])
+@dataclass(frozen=True)
+class Bounded:
+    """An FP64 value, and how far from it a result may be before its last rounding.
+
+    A slack of 0 is for inputs on which every order is exact. One that is dear to work out may be a function, which
+    is called only if some element is not the rounded exact value.
+    """
+
+    exact: Tensor
+    slack: Tensor | float | Callable[[], Tensor | float] = 0.0
+
+
+Expected = Tensor | Bounded  # a tensor is required bit for bit
+
+
+def value_of(want: Expected) -> Tensor:
+    return want.exact if isinstance(want, Bounded) else want
 
 
 def show(value: Tensor) -> str:
@@ -41,8 +68,8 @@ def axes(*names: str) -> Where:
 
 
 class Checker:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, tick: Callable[[], None] = lambda: None) -> None:
+        self.device, self.tick = device, tick
         self.findings: list[Mismatch] = []
         self.elements = 0
         self.comparisons: set[str] = set()
@@ -55,10 +82,15 @@ class Checker:
 
     def output(self, tensor: Tensor) -> None:
         """Add a result to the digest in the receipt. Leave out whatever may come in any order."""
-        self._outputs.update(raw(tensor).contiguous().numpy().tobytes())
+        self._outputs.update(Snapshot(tensor).to_bytes())
 
     def fail(self, stage: str, message: str) -> None:
         self.findings.append(Mismatch(stage, message, self.step))
+
+    def count(self, comparison: str, elements: int) -> None:
+        self.elements += elements
+        if elements:
+            self.comparisons.add(comparison)
 
     def that(self, stage: str, holds: bool, otherwise: str, comparison: str = "property") -> bool:
         self.count(comparison, 1)
@@ -66,7 +98,7 @@ class Checker:
             self.fail(stage, otherwise)
         return holds
 
-    def tensor(self, stage: str, what: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> TypeGuard[Tensor]:
+    def tensor(self, stage: str, what: str, got: object, shape: Sequence[int], dtype: torch.dtype) -> bool:
         """Whether the subject returned a tensor of this shape and dtype, on the device under test."""
         self.count("shape", 1)
         if not isinstance(got, Tensor):
@@ -80,6 +112,19 @@ class Checker:
             )
             return False
         return True
+
+    def same(self, stage: str, what: str, got: Snapshot, want: Snapshot, advice: str = "") -> bool:
+        """Require two snapshots to be of the same bytes."""
+        if got.shape != want.shape or got.dtype != want.dtype:
+            problem = f"{what} is {got.dtype} {list(got.shape)}, required {want.dtype} {list(want.shape)}"
+            return self.that(stage, False, problem, "shape")
+        if want.is_copy:
+            return self.bits(stage, what, got.content, want.content, explain=lambda _: advice)
+        self.count("fingerprint", len(want.content))
+        if not len(rows := (got.content != want.content).nonzero()):
+            return True
+        self.fail(stage, f"{what} differs in row {int(rows[0])}; {len(rows)} rows differ. {advice}".rstrip(". "))
+        return False
 
     def bits(
         self,
@@ -97,9 +142,9 @@ class Checker:
             problem = f"{what} is {got.dtype} {list(got.shape)}, required {want.dtype} {list(want.shape)}"
             return self.that(stage, False, problem, "shape")
         self.count("bits", want.numel())
+        got, want = got.detach(), want.detach().to(got.device)
         if torch.equal(raw(got), raw(want)):
             return True
-        got, want = got.detach().cpu(), want.detach().cpu()
         wrong = raw(got) != raw(want)
         if any_nan:
             wrong &= ~(got.isnan() & want.isnan())
@@ -110,36 +155,100 @@ class Checker:
         stage: str,
         what: str,
         got: Tensor,
-        exact: Tensor,
-        slack: Tensor | float,
+        want: Bounded,
         where: Where | None = None,
         *,
         explain: Callable[[Tensor], str] | None = None,
     ) -> bool:
-        """Require each element to be the rounding, to `got`'s dtype, of a number within `slack` of FP64 `exact`.
+        """Require each element to be the rounding, to `got`'s dtype, of a number within the slack of the exact one.
 
-        `slack` bounds the error before that last rounding; 0 is for inputs on which every order is exact.
-        Where `exact` is NaN or infinite, the same is required.
+        Where that is NaN or infinite, the same is required.
         """
-        if got.shape != exact.shape:
-            return self.that(stage, False, f"{what} is {list(got.shape)}, required {list(exact.shape)}", "shape")
-        self.count("bound" if isinstance(slack, Tensor) or slack else "exact", exact.numel())
-        got, exact = got.detach().cpu(), exact.cpu()
-        slack = torch.as_tensor(slack, dtype=exact.dtype).cpu().nan_to_num(0.0, 0.0)
-        low, high = (exact - slack).to(got.dtype), (exact + slack).to(got.dtype)
-        inside = (got >= low) & (got <= high)
-        if inside.all():
+        if got.shape != want.exact.shape:
+            return self.that(stage, False, f"{what} is {list(got.shape)}, required {list(want.exact.shape)}", "shape")
+        got, exact = got.detach(), want.exact.to(got.device)
+        if torch.equal(got, exact.to(got.dtype)):
+            self.count("exact", exact.numel())
             return True
+        slack = want.slack() if callable(want.slack) else want.slack
+        self.count("bound" if isinstance(slack, Tensor) or slack else "exact", exact.numel())
+        slack = torch.as_tensor(slack, dtype=exact.dtype, device=got.device).nan_to_num(0.0, 0.0)
+        low, high = (exact - slack).to(got.dtype), (exact + slack).to(got.dtype)
+        wrong = ~((got >= low) & (got <= high) | got.isnan() & exact.isnan())
 
         def required(at: tuple[int, ...]) -> str:
             return f"{show(low[at])} to {show(high[at])}" if low[at] < high[at] else show(low[at])
 
-        return self._report(stage, what, got, ~(inside | (got.isnan() & exact.isnan())), required, where, explain)
+        return self._report(stage, what, got, wrong, required, where, explain)
 
-    def count(self, comparison: str, elements: int) -> None:
-        self.elements += elements
-        if elements:
-            self.comparisons.add(comparison)
+    def rows(
+        self,
+        stage: str,
+        what: str,
+        got: Tensor,
+        expect: Callable[[Ints, torch.device], Expected],
+        where: Where,
+        *,
+        among: Ints | None = None,
+        step: int | None = None,
+        explain: Explain | None = None,
+        lossy: bool = False,
+        confirm: bool = True,
+    ) -> bool:
+        """Compare every element of the rows `among`, `step` rows at a time, with `expect(row numbers, device)`.
+
+        `lossy` takes infinities for NaN: a token that is no longer finite is lost, and it does not matter in which
+        way. With `confirm`, a GPU's oracle is held to the CPU's on a few rows.
+        """
+        numbers = np.arange(len(got)) if among is None else among
+        got, device = got.detach(), got.device
+        for part in chunks(len(numbers), step or rows_a_chunk(got.shape[1:].numel(), device)):
+            at = numbers[part]
+            mine, want = got[part if among is None else torch.from_numpy(at).to(device)], expect(at, device)
+            if confirm and device.type != "cpu" and part.stop == len(numbers):
+                self.confirm(value_of(want)[-_SAMPLE_ROWS:], value_of(expect(at[-_SAMPLE_ROWS:], CPU)))
+            if not self._chunk(stage, what, at, mine, want, where, explain, lossy):
+                return False
+            if len(at) < len(numbers):
+                self.tick()  # the oracle's time is not the subject's
+        return True
+
+    def confirm(self, on_device: Tensor, on_cpu: Tensor) -> None:
+        """Require an oracle to give the same on both, so that a fault of the device cannot confirm itself."""
+        found, due = (values.cpu().double().nan_to_num(0.0, 0.0, 0.0) for values in (on_device, on_cpu))
+        room = _FP64_SUMS * float(due.abs().max()) if on_cpu.dtype == torch.float64 and due.numel() else 0.0
+        if ((found - due).abs() > room).any() or not torch.equal(on_device.cpu().isfinite(), on_cpu.isfinite()):
+            raise NotMeasured(f"the oracle gives other values on {on_device.device} than on the CPU")
+
+    def _chunk(
+        self,
+        stage: str,
+        what: str,
+        at: Ints,
+        got: Tensor,
+        want: Expected,
+        where: Where,
+        explain: Explain | None,
+        lossy: bool,
+    ) -> bool:
+        value = value_of(want)
+        if lossy:
+            got, value = got.nan_to_num(NAN, NAN, NAN), value.nan_to_num(NAN, NAN, NAN)
+
+        def place(index: tuple[int, ...]) -> str:
+            return where((int(at[index[0]]), *index[1:]))
+
+        def cause(wrong: Tensor) -> str:
+            first = int(wrong.reshape(len(at), -1).any(dim=1).to(torch.uint8).argmax())
+            reach = _EXPLAINED_ELEMENTS // got[0].numel()
+            close = slice(max(first - reach, 0), first + reach + 1)
+            if explain:
+                return explain(at[close], got[close].cpu(), wrong[close].cpu())
+            return explain_values(got[close].cpu(), value[close].cpu(), wrong[close].cpu(), at[close])
+
+        if isinstance(want, Bounded):
+            return self.near(stage, what, got, Bounded(value, want.slack), place, explain=cause)
+        return self.bits(stage, what, got, value, place, any_nan=lossy, explain=cause)
 
     def _report(
         self,
@@ -151,16 +260,16 @@ class Checker:
         where: Where | None,
         explain: Callable[[Tensor], str] | None,
     ) -> bool:
-        count = int(wrong.sum())
+        count = int(wrong.count_nonzero())
         if not count:
             return True
         first = wrong.flatten().to(torch.uint8).argmax()
-        at = tuple(int(i) for i in torch.unravel_index(first, wrong.shape)) if wrong.dim() else ()
+        at = tuple(int(i) for i in np.unravel_index(int(first), wrong.shape))
         place = where(at) if where else f"index {list(at)}"
         message = (
             f"{what} at {place}: actual {show(got[at])}, expected {required(at)}; {count} of {wrong.numel()} differ"
         )
-        # Explaining costs time, and only the first finding is shown.
+        # Explaining costs time, and only the first mismatch is shown.
         cause = explain(wrong) if explain and not self.findings else ""
         self.fail(stage, f"{message}. {cause}" if cause else message)
         return False

@@ -1,1 +1,1 @@
-"""Gates for subjects that run the experts: kind `experts` in one process, and kind `layer` on ranks."""
+"""The driver for `experts` and `layer` subjects, and the gates that only they go through."""

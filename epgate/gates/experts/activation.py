@@ -1,25 +1,29 @@
 """Is the activation SiLU, and its derivative SiLU's, at every gate value that matters?"""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from epgate.gates.core.call import Call
 from epgate.gates.core.case import Case, CaseBuilder
-from epgate.gates.core.context import NotMeasured, RankContext
-from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.diagonal import diagonal_problem, width
-from epgate.gates.experts.sizes import own_case, small
+from epgate.gates.core.check import Bounded, NotMeasured
+from epgate.gates.core.context import RankContext
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.diagonal import diagonal_batch, width
+from epgate.gates.inputs.routing import routes_of
+from epgate.gates.inputs.sizes import model_widths, small
 from epgate.oracles.experts import SATURATED, silu, silu_slope
+from epgate.subjects.protocols import ceil_div
 
 TOKENS = 128  # in the world
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    tokens = -(-TOKENS // setting.world)
-    if setting.geometry.hidden > 1:
-        yield own_case(setting, "a sample of gate values")
-    yield setting.case("every gate value", None, small(setting, tokens), every=True)
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    if builder.geometry.hidden > 1:
+        yield builder.case("a sample of gate values", None, model_widths(builder, 24 * builder.world))
+    yield builder.case("every gate value", None, small(builder, ceil_div(TOKENS, builder.world)), every=True)
 
 
 def gate_values() -> Tensor:
@@ -30,28 +34,27 @@ def gate_values() -> Tensor:
     return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
 
 
-def run(trial: RankContext, wants: Collection[str] = ()) -> None:
-    bench, count = Bench(trial), width(trial.geometry)
+def run(context: RankContext) -> None:
+    instance, count = Instance(context), width(context.geometry)
     if not count:
         raise NotMeasured("a gate and an up value need a column each, and H is 1")
-    routes, values = bench.routes(), gate_values()
+    routes, values = routes_of(context.spec), gate_values()
     shape = len(routes.ids), count
-    for start in range(0, len(values) if trial.params.get("every") else 1, shape[0] * count):
+    for start in range(0, len(values) if context.params.get("every") else 1, shape[0] * count):
         gates = values[(start + torch.arange(shape[0] * count)) % len(values)].view(shape)
         x = torch.stack([gates, torch.ones_like(gates)], dim=1)
-        call = Call(bench, diagonal_problem(bench, routes, x, torch.ones(len(x)), torch.ones(3, count)), wants)
-        _judge(call, "experts", "SiLU", call.forward().out[:, :count], gates, *silu(gates))
-        if wants and (d_x := call.backward().gradient("x")) is not None:
-            _judge(call, "backward", "the gradient of the up value", d_x[:, count : 2 * count], gates, *silu(gates))
-            _judge(call, "backward", "the derivative of SiLU", d_x[:, :count], gates, *silu_slope(gates), slope=True)
-        trial.tick()
+        batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
+        call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
+        gates = gates[call.span]
+        exact, slack = silu(gates)
+        value = Bounded(exact, slack.masked_fill(gates >= SATURATED, 0.0))
+        _compare(call, "experts", "SiLU", call.out[:, :count], gates, value)
+        if (d_x := call.results.get("x")) is not None:
+            _compare(call, "backward", "the gradient of the up value", d_x[:, count : 2 * count], gates, value)
+            _compare(call, "backward", "the derivative of SiLU", d_x[:, :count], gates, Bounded(*silu_slope(gates)))
+        context.tick()
 
 
-def _judge(
-    call: Call, stage: str, what: str, got: Tensor, gates: Tensor, exact: Tensor, slack: Tensor, slope: bool = False
-) -> None:
-    gates, exact, slack = gates[call.span], exact[call.span], slack[call.span]
-    if not slope:
-        slack = slack.masked_fill(gates >= SATURATED, 0.0)
+def _compare(call: Call[Any], stage: str, what: str, got: Tensor, gates: Tensor, want: Bounded) -> None:
     call.check.output(got)
-    call.check.near(stage, what, got, exact, slack, lambda at: f"gate {float(gates[at]):g}, with up 1")
+    call.check.near(stage, what, got, want, lambda at: f"gate {float(gates[at]):g}, with up 1")

@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.batch import WITNESS_TOKENS, witness_tokens
+from epgate.gates.combine.diagnosis import explain_sum
 from epgate.gates.core.case import Case, CaseBuilder
-from epgate.gates.core.check import axes
+from epgate.gates.core.check import Bounded, axes
+from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
-from epgate.gates.diagnosis import explain_sum
-from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.diagonal import diagonal_problem, width
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.batch import ExpertBatch
+from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.experts.probe import weighted_sum
-from epgate.gates.experts.problem import Problem, bf16, live_channels
-from epgate.gates.experts.sizes import fitted, own_case
-from epgate.gates.routing import route
-from epgate.gates.witnesses import FAMILIES
+from epgate.gates.inputs import rows
+from epgate.gates.inputs.routing import routes_for, routes_of
+from epgate.gates.inputs.scripted import WITNESS_TOKENS, witness_tokens
+from epgate.gates.inputs.sizes import fitted, model_widths
+from epgate.gates.inputs.witnesses import FAMILIES
 from epgate.oracles import bounds
 from epgate.oracles.combine import PROGRAMS, Slots
 from epgate.oracles.experts import SATURATED, weighted_sum_slack
@@ -29,37 +31,39 @@ OTHER_ORDERS = {"ragged width": (136, 16, 32, 8), "many slots": (64, 16, 32, 20)
 TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor core
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    for family in FREE_ORDER_FAMILIES if setting.declared.reduction == "any_order" else FAMILIES:
-        yield own_case(setting, family, family=family)
-    if setting.declared.reduction != "any_order":
-        for label, sizes in OTHER_ORDERS.items():
-            yield setting.case(f"cancelling, {label}", None, fitted(setting, *sizes, 13), family="cancelling")
-    if setting.geometry.hidden > 1:
-        yield own_case(setting, "one rounding, to nearest", check="rounding")
-    yield own_case(setting, "GEMM sums that cancel", check="accumulator")
-    yield setting.case("long GEMM sums that cancel", None, fitted(setting, *LONG_SUMS, 9), check="accumulator")
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    sizes = model_widths(builder, 24 * builder.world)
+    for family in FREE_ORDER_FAMILIES if builder.declared.reduction == "any_order" else FAMILIES:
+        yield builder.case(family, None, sizes, family=family)
+    if builder.declared.reduction != "any_order":
+        for label, shape in OTHER_ORDERS.items():
+            yield builder.case(f"cancelling, {label}", None, fitted(builder, *shape, 13), family="cancelling")
+    if builder.geometry.hidden > 1:
+        yield builder.case("one rounding, to nearest", None, sizes, check="rounding")
+    yield builder.case("GEMM sums that cancel", None, sizes, check="accumulator")
+    yield builder.case("long GEMM sums that cancel", None, fitted(builder, *LONG_SUMS, 9), check="accumulator")
 
 
-def run(trial: RankContext) -> None:
-    {"rounding": _rounding, "accumulator": _accumulator}.get(trial.params.get("check", ""), _slot_sum)(Bench(trial))
+def run(context: RankContext) -> None:
+    {"rounding": _rounding, "accumulator": _accumulator}.get(context.params.get("check", ""), _slot_sum)(
+        Instance(context)
+    )
 
 
-def _slot_sum(bench: Bench) -> None:
-    trial, geometry = bench.trial, bench.geometry
-    terms, weights = witness_tokens(trial.params["family"], geometry, trial.seed)
+def _slot_sum(instance: Instance) -> None:
+    context, geometry, check = instance.context, instance.geometry, instance.check
+    terms, weights = witness_tokens(context.params["family"], geometry, context.seed)
     terms = terms + 0.0  # no GEMM returns -0 for certain
-    ids = torch.from_numpy(route(trial.case.draw, geometry, 1, trial.seed).ids)
-    ids = ids[torch.arange(WITNESS_TOKENS) % len(ids)]
-    if trial.declared.limits.inactive_slots and geometry.top_k > 2:
+    ids = torch.from_numpy(routes_for(context.spec, np.array([WITNESS_TOKENS])).ids)
+    if context.declared.limits.inactive_slots and geometry.top_k > 2:
         ids[-1, 1] = -1
-    reduction = trial.declared.reduction
+    reduction = context.declared.reduction
     if reduction == "any_order":
         # A weight that BF16 holds leaves a lone product no freedom.
         weights[::2] = weights[::2].bfloat16().float()
-    slots = Slots(terms, weights, ids, torch.from_numpy(np.append(bench.homes, -1))[ids])
-    got = weighted_sum(trial, bench.subject, terms, ids, weights)
-    trial.check.output(got)
+    slots = Slots(terms, weights, ids, torch.from_numpy(np.append(instance.homes, -1))[ids])
+    got = weighted_sum(instance, terms, ids, weights)
+    check.output(got)
 
     def explain(wrong: Tensor) -> str:
         return explain_sum(got, wrong, slots, None)
@@ -67,17 +71,16 @@ def _slot_sum(bench: Bench) -> None:
     where = axes("token", "column")
     if reduction == "any_order":
         products = slots.products()
-        slack = weighted_sum_slack(products, weights)
-        trial.check.near("combine", "the weighted sum", got, products.sum(dim=1), slack, where, explain=explain)
+        want = Bounded(products.sum(dim=1), weighted_sum_slack(products, weights))
+        check.near("combine", "the weighted sum", got, want, where, explain=explain)
     else:
-        want = PROGRAMS[reduction](slots)
-        trial.check.bits("combine", f"the {reduction} sum", got, want, where, explain=explain)
+        check.bits("combine", f"the {reduction} sum", got, PROGRAMS[reduction](slots), where, explain=explain)
 
 
-def _rounding(bench: Bench) -> None:
+def _rounding(instance: Instance) -> None:
     """Of an output's six factors, two use all 8 bits. Wherever they meet, their product is rounded just once."""
-    routes, count = bench.routes(), width(bench.geometry)
-    rng, tokens = np.random.default_rng([bench.trial.seed, 13]), len(routes.ids)
+    routes, count = routes_of(instance.spec), width(instance.geometry)
+    rng, tokens = np.random.default_rng([instance.context.seed, 13]), len(routes.ids)
 
     def full(used: np.ndarray) -> Tensor:
         return torch.from_numpy(np.where(used, (2 * rng.integers(64, 128, used.shape) + 1) / 128, 1.0))
@@ -94,51 +97,46 @@ def _rounding(bench: Bench) -> None:
     exact = x.prod(dim=1) * factors.prod(dim=0) * weights[:, None]
     # Where three meet, two roundings come before the last.
     slack = exact.abs() * torch.where(torch.from_numpy(left < 0), bounds.growth(bf16=2), TF32)
-    call = Call(bench, diagonal_problem(bench, routes, x, weights, factors)).forward()
-    what, span = "a product of BF16 numbers, which must be rounded to nearest,", call.span
-    bench.check.near("experts", what, call.out[:, :count], exact[span], slack[span], axes("token", "column"))
+    call = instance.call(diagonal_batch(instance.geometry, routes, x, weights, factors)).run(oracle=False)
+    what, want = (
+        "a product of BF16 numbers, which must be rounded to nearest,",
+        Bounded(exact[call.span], slack[call.span]),
+    )
+    instance.check.near("experts", what, call.out[:, :count], want, axes("token", "column"))
 
 
-def _cancelling(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Whole numbers that BF16 holds. Along the last axis they sum to zero, and their partial sums grow large."""
-    half = shape[-1] // 2
-    first = rng.integers(65, 256, (*shape[:-1], half), dtype=np.int16)
-    return np.concatenate([first, np.zeros((*shape[:-1], shape[-1] % 2), np.int16), -first[..., ::-1]], axis=-1)
+def _cancelling(rng: np.random.Generator, length: int) -> Tensor:
+    """Eight rows of whole numbers that BF16 holds. Each ends in 0 and sums to 0, and its partial sums grow large."""
+    first = rng.integers(65, 256, (8, (length - 1) // 2))
+    terms = np.concatenate([first, np.zeros((8, (length - 1) % 2), np.int64), -first[:, ::-1]], axis=1)
+    terms[4:] = rng.permuted(terms[4:], axis=1)  # so that no order of adding pairs each term with its opposite
+    return torch.from_numpy(np.pad(terms, ((0, 0), (0, 1)))).bfloat16()
 
 
-def _accumulator(bench: Bench) -> None:
+def _accumulator(instance: Instance) -> None:
     """Every sum of every GEMM climbs far past 8 bits and returns to a small number. In FP32 it is exact."""
-    geometry, routes = bench.geometry, bench.routes()
-    rng, (tokens, slots) = np.random.default_rng([bench.trial.seed, 14]), routes.ids.shape
-    live, channels = live_channels(geometry, rng)
-    experts, hidden = geometry.experts, geometry.hidden
+    geometry, routes = instance.geometry, routes_of(instance.spec)
+    rng, (tokens, slots) = np.random.default_rng([instance.context.seed, 14]), routes.ids.shape
+    hidden, inner = geometry.hidden, geometry.intermediate
+    wide, narrow = _cancelling(rng, hidden), _cancelling(rng, inner)
+    picks = torch.from_numpy(rng.integers(0, 8, (geometry.experts, 2 * inner + hidden)))
+    totals = torch.from_numpy(rng.integers(-7, 8, (geometry.experts, hidden))).double()
 
-    def sums_to(total: np.ndarray, length: int) -> np.ndarray:
-        # Two shuffles, so that no order of adding pairs each term with its opposite.
-        noise = _cancelling(rng, 8, length - 1)
-        noise[4:] = rng.permuted(noise[4:], axis=1)
-        return np.concatenate([noise[rng.integers(0, 8, total.shape)], total[..., None].astype(np.int16)], axis=-1)
+    def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        """With x all ones, each gate is 64, each activation 1, and each expert's output the small total of a row."""
+        first, second = picks[some].to(device).split([2 * inner, hidden], dim=1)
+        gate_up, down = wide.to(device)[first], narrow.to(device)[second]
+        gate_up[:, :, -1], down[:, :, -1] = 1.0, totals[some].to(down)
+        gate_up[:, :inner] *= SATURATED
+        gate_up[:, inner:] /= SATURATED
+        return gate_up, down
 
-    # With x all ones, each gate is 64, each activation 1, and each expert's output the small total of a row.
-    totals = rng.integers(-7, 8, (experts, hidden))
-    gate, up = (sums_to(np.ones((experts, live)), hidden) * np.float32(scale) for scale in (SATURATED, 1 / SATURATED))
-    weights = torch.from_numpy(np.arange(slots) == np.arange(tokens)[:, None] % slots).float()
-    x = torch.ones(tokens, hidden, dtype=torch.bfloat16)
-    problem = Problem(
-        routes, x, weights, bf16(np.concatenate([gate, up], axis=1)), bf16(sums_to(totals, live)), x, channels
-    )
-    call = Call(bench, problem).forward()
-    exact = torch.from_numpy(totals[routes.ids[np.arange(tokens), np.arange(tokens) % slots]]).double()
-    bench.check.near(
-        "experts",
-        "the output",
-        call.out,
-        exact[call.span],
-        0.0,
-        axes("token", "column"),
-        explain=lambda _: (
-            "If the other gates pass, a GEMM keeps its partial sums in less than FP32"
-            + " (cuBLAS does unless allow_bf16_reduced_precision_reduction is off)"
-            * (bench.trial.device.type == "cuda")
-        ),
-    )
+    ones, chosen = rows.constant(1.0, hidden), np.arange(tokens) % slots
+    weights = torch.from_numpy(np.arange(slots) == chosen[:, None]).float()
+    batch = ExpertBatch(routes=routes, weights=weights, x=ones, grad=ones, experts=experts, literal=True)
+    call = instance.call(batch).run(oracle=False)
+    cause = "If the other gates pass, a GEMM keeps its partial sums in less than FP32"
+    if instance.context.device.type == "cuda":
+        cause += " (cuBLAS does unless allow_bf16_reduced_precision_reduction is off)"
+    want = Bounded(totals[routes.ids[np.arange(tokens), chosen]][call.span])
+    instance.check.near("experts", "the output", call.out, want, axes("token", "column"), explain=lambda _: cause)

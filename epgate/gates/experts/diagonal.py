@@ -3,33 +3,43 @@
 Channel c reads its gate from column c and its up value from column c + C, and writes to column c.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.experts.bench import Bench
-from epgate.gates.experts.problem import Problem, live_channels
-from epgate.gates.routing import Routes
+from epgate.gates.core.chunks import Ints
+from epgate.gates.experts.batch import ExpertBatch
+from epgate.gates.inputs import rows
+from epgate.gates.inputs.routing import Routes
 from epgate.subjects.protocols import Geometry
 
 
 def width(geometry: Geometry) -> int:
     """C: how many channels one token can try."""
-    return min(live_channels(geometry, np.random.default_rng(0))[0], geometry.hidden // 2)
+    return min(geometry.intermediate, geometry.hidden // 2)
 
 
-def diagonal_problem(bench: Bench, routes: Routes, x: Tensor, weights: Tensor, factors: Tensor) -> Problem:
+def zero_weights(geometry: Geometry, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    gate_up = torch.zeros(count, 2 * geometry.intermediate, geometry.hidden, dtype=torch.bfloat16, device=device)
+    return gate_up, gate_up.new_zeros(count, geometry.hidden, geometry.intermediate)
+
+
+def diagonal_batch(geometry: Geometry, routes: Routes, x: Tensor, weights: Tensor, factors: Tensor) -> ExpertBatch:
     """`x` [G,2,C] holds gates and up values, `factors` [3,C] the three projections' weights, alike in all experts.
 
     One slot of each token gets its entry of `weights` [G], and the rest zero. The output's gradient is 1.
     """
-    geometry, (tokens, _, count) = bench.geometry, x.shape
-    live, channels = live_channels(geometry, np.random.default_rng(bench.trial.seed))
-    at = torch.arange(count)
-    gate_up = torch.zeros(geometry.experts, 2 * live, geometry.hidden, dtype=torch.bfloat16)
-    down = torch.zeros(geometry.experts, geometry.hidden, live, dtype=torch.bfloat16)
-    gate_up[:, at, at], gate_up[:, live + at, count + at], down[:, at, at] = factors.bfloat16()
-    rows = torch.zeros(tokens, geometry.hidden, dtype=torch.bfloat16)
-    rows[:, : 2 * count] = x.flatten(1)
+    tokens, _, count = x.shape
+
+    def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        (gate_up, down), at = zero_weights(geometry, len(some), device), torch.arange(count, device=device)
+        gate_up[:, at, at], gate_up[:, geometry.intermediate + at, count + at], down[:, at, at] = factors.to(down)
+        return gate_up, down
+
     chosen = torch.arange(geometry.top_k) == torch.arange(tokens)[:, None] % geometry.top_k
-    return Problem(routes, rows, chosen * weights.float()[:, None], gate_up, down, torch.ones_like(rows), channels)
+    return ExpertBatch(
+        routes=routes,
+        weights=chosen * weights.float()[:, None],
+        x=rows.table(torch.nn.functional.pad(x.flatten(1), (0, geometry.hidden - 2 * count))),
+        grad=rows.constant(1.0, geometry.hidden),
+        experts=experts,
+    )

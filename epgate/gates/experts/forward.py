@@ -1,29 +1,33 @@
-"""Is every token's output the weighted sum of its own experts' SwiGLU?"""
+"""Is every token's output the weighted sum of its own experts' SwiGLU, at the model's real sizes?"""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 
-from epgate.gates.core.case import Case, CaseBuilder
-from epgate.gates.core.context import RankContext
-from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import ordinary_problem
-from epgate.gates.experts.sizes import own_case
-from epgate.gates.experts.whole import whole_problem
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
+from epgate.gates.core.driver import run_case
+from epgate.gates.inputs.routing import covering_tokens
+from epgate.gates.inputs.sizes import most_rows
+from epgate.subjects.protocols import ceil_div
 
 MORE_TOKENS = 96  # in the world, so that an expert has more than a few rows
 
-
-def cases(setting: CaseBuilder, draws: int = 2) -> Iterator[Case]:
-    few = setting.routing in ("all-empty", "starved-rank", "idle-rank") and setting.world == 1
-    for draw in setting.draws(1 if few else draws + (setting.routing == "dropped-slots")):
-        tokens = setting.geometry.max_tokens
-        if draw.number == 1 and not setting.file_draws:
-            tokens = max(tokens, MORE_TOKENS // setting.world)
-        yield own_case(setting, f"draw {draw.number}", draw, {"max_tokens": tokens})
-    if setting.routing == "balanced" or setting.file_draws:
-        yield own_case(setting, "normal values", setting.draws(1)[0], ordinary=True)
+run = run_case
 
 
-def run(trial: RankContext, wants: Collection[str] = ()) -> None:
-    bench = Bench(trial)
-    build = ordinary_problem if trial.params.get("ordinary") else whole_problem
-    Call(bench, build(trial.geometry, bench.routes(), trial.seed + trial.case.draw.number), wants).solve()
+def cases(builder: CaseBuilder, draws: int = 2) -> Iterator[Case]:
+    geometry, world = builder.geometry, builder.world
+    few = builder.routing in ("all-empty", "starved-rank", "idle-rank") and world == 1
+    for draw in builder.draws(1 if few else draws + (builder.routing == "dropped-slots")):
+        more = min(MORE_TOKENS, most_rows(builder) // geometry.top_k) // world
+        tokens = max(geometry.max_tokens, more if draw.number == 1 and not builder.file_draws else 0)
+        yield builder.case(f"draw {draw.number}", draw, {"max_tokens": builder.tokens(tokens)})
+    if builder.routing == "balanced" or builder.file_draws:
+        yield builder.case("normal values", values="ordinary")
+    if builder.routing == "balanced":
+        needed = covering_tokens(geometry)
+        tokens = builder.tokens(max(geometry.max_tokens, ceil_div(needed, world)))
+        for number in range(ceil_div(needed, tokens * world)):
+            case = builder.case(
+                "every weight", RoutingSample("balanced", number), {"max_tokens": tokens}, values="every weight"
+            )
+            yield replace(case, label=f"every weight, part {number + 1}") if number else case

@@ -3,23 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from epgate.gates.common import boundaries, payload
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.context import RankContext
-from epgate.gates.experts import activation, boundaries, forward, payload
-from epgate.oracles.experts import DIFFERENTIABLE
+from epgate.gates.experts import activation, forward
 
 # The forward gates whose inputs are sent back too, under the balanced routing.
 _ALSO = {"activation": activation, "boundaries": boundaries, "payload": payload}
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    yield from forward.cases(setting, draws=2 if setting.routing in ("balanced", "hot-expert") else 1)
-    if setting.routing == "balanced":
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    for case in forward.cases(builder, draws=2 if builder.routing in ("balanced", "hot-expert") else 1):
+        yield replace(case, params={**case.params, "wants": True})
+    if builder.routing == "balanced":
         for name, gate in _ALSO.items():
-            for case in gate.cases(setting):
-                if not case.params.get("forward_only"):
-                    yield replace(case, label=f"{name}: {case.label}", params={**case.params, "inputs": name})
+            for case in gate.cases(builder):
+                if not case.params.get("serving"):
+                    params = {**case.params, "wants": True, "inputs": name}
+                    yield replace(case, label=f"{name}: {case.label}", params=params)
 
 
-def run(trial: RankContext) -> None:
-    _ALSO.get(trial.params.get("inputs", ""), forward).run(trial, DIFFERENTIABLE)
+def run(context: RankContext) -> None:
+    _ALSO.get(context.params.get("inputs", ""), forward).run(context)

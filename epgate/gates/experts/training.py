@@ -16,13 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from epgate.gates.core.call import require_history
 from epgate.gates.core.case import Case, CaseBuilder
-from epgate.gates.core.check import axes
+from epgate.gates.core.check import Bounded, Where, axes
 from epgate.gates.core.context import Abandoned, RankContext
+from epgate.gates.core.diagnosis import explain_values
+from epgate.gates.core.driver import Instance
 from epgate.gates.experts import toy_model as toy
-from epgate.gates.experts.bench import Bench, set_main_grad
-from epgate.gates.experts.owed import compare
-from epgate.gates.experts.sizes import square
+from epgate.gates.experts.call import set_main_grad
+from epgate.gates.inputs.sizes import square
 from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, SwiGLU
 
 SAMPLES = 32  # a step
@@ -30,17 +32,17 @@ WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
 ACCUMULATE_EVERY = 5  # such steps, the first among them, take their samples as two microbatches
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    experts = max(2, 8 // setting.world) * setting.world
-    yield setting.case(f"{toy.STEPS} steps", None, square(setting, WIDTH, experts, toy.TOP_K, SAMPLES))
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    experts = max(2, 8 // builder.world) * builder.world
+    yield builder.case(f"{toy.STEPS} steps", None, square(builder, WIDTH, experts, toy.TOP_K, SAMPLES))
 
 
 class _Star:
     """Rank 0 speaks to all, and all to rank 0, in lists of tensors."""
 
-    def __init__(self, trial: RankContext) -> None:
-        self.trial = trial
-        self.device = trial.device if trial.world > 1 and dist.get_backend(trial.group) == "nccl" else "cpu"
+    def __init__(self, context: RankContext) -> None:
+        self.context = context
+        self.device = context.device if context.world > 1 and dist.get_backend(context.group) == "nccl" else "cpu"
 
     def _packed(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([part.detach().flatten().to(self.device, torch.float32) for part in parts])
@@ -52,16 +54,18 @@ class _Star:
     def broadcast(self, *parts: Tensor) -> list[Tensor]:
         """Rank 0's parts. Those of the other ranks give only shapes and dtypes."""
         flat = self._packed(parts)
-        if self.trial.world > 1:
-            dist.broadcast(flat, group=self.trial.group, group_src=0)
+        if self.context.world > 1:
+            dist.broadcast(flat, group=self.context.group, group_src=0)
         return self._unpacked(flat, parts)
 
     def gather(self, *parts: Tensor) -> list[Tensor]:
         """On rank 0, each part stacked by rank. Elsewhere, nothing."""
-        flat, first = self._packed(parts), self.trial.rank == 0
-        by_rank = [flat] if self.trial.world == 1 else [torch.empty_like(flat) for _ in range(self.trial.world * first)]
-        if self.trial.world > 1:
-            dist.gather(flat, by_rank if first else None, group=self.trial.group, group_dst=0)
+        flat, first = self._packed(parts), self.context.rank == 0
+        by_rank = (
+            [flat] if self.context.world == 1 else [torch.empty_like(flat) for _ in range(self.context.world * first)]
+        )
+        if self.context.world > 1:
+            dist.gather(flat, by_rank if first else None, group=self.context.group, group_dst=0)
         return self._unpacked(torch.stack(by_rank), parts) if first else []
 
 
@@ -79,41 +83,45 @@ class _Pass:
 class _Shard:
     """One rank's experts: FP32 master weights, the BF16 copies that the subject reads, and `main_grad`."""
 
-    def __init__(self, trial: RankContext, start: toy.Model) -> None:
-        self.trial, geometry = trial, trial.geometry
-        self.local = geometry.experts // trial.world
-        if trial.declared.kind == "layer":
-            self.bench = Bench(trial)
-            self.experts = self.bench.local
-            self.homes = torch.from_numpy(self.bench.homes)
+    def __init__(self, context: RankContext, start: toy.Model) -> None:
+        self.context, geometry = context, context.geometry
+        self.local = geometry.experts // context.world
+        if context.declared.kind == "layer":
+            self.instance = Instance(context)
+            self.experts = torch.from_numpy(self.instance.local)
+            self.homes = torch.from_numpy(self.instance.homes)
         else:
             # An `experts` subject sees only this rank's experts, and the tokens that a transport would bring it.
-            self.bench = Bench(trial, trial.open(replace(geometry, experts=self.local)))
+            self.instance = Instance(context, replace(geometry, experts=self.local))
             self.homes = torch.arange(geometry.experts) // self.local
-            self.experts = (self.homes == trial.rank).nonzero().flatten()
-        self.masters = [weights[self.experts].to(trial.device) for weights in (start.gate_up, start.down)]
+            self.experts = (self.homes == context.rank).nonzero().flatten()
+        self.masters = [weights[self.experts].to(context.device) for weights in (start.gate_up, start.down)]
         self.leaves = [master.bfloat16().requires_grad_() for master in self.masters]
         self.main_grads = [torch.zeros_like(master) for master in self.masters]
         for leaf, main_grad in zip(self.leaves, self.main_grads, strict=True):
             set_main_grad(leaf, main_grad)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tokens: Tensor) -> _Pass:
-        trial = self.trial
-        if self.bench.on_ranks:
-            tokens = tokens[trial.rank :: trial.world]
+        context = self.context
+        if self.instance.on_ranks:
+            tokens = tokens[context.rank :: context.world]
             ids, counted = ids[tokens], torch.ones_like(ids[tokens], dtype=torch.bool)
         else:
-            tokens = tokens[(self.homes[ids[tokens]] == trial.rank).any(dim=1)]
-            ids, counted = ids[tokens] % self.local, self.homes[ids[tokens]] == trial.rank
+            tokens = tokens[(self.homes[ids[tokens]] == context.rank).any(dim=1)]
+            ids, counted = ids[tokens] % self.local, self.homes[ids[tokens]] == context.rank
             # Without inactive slots, a foreign one goes to another local expert with weight zero.
-            spare = -1 if trial.declared.limits.inactive_slots else (ids.flip(1) + 1) % self.local
+            spare = -1 if context.declared.limits.inactive_slots else (ids.flip(1) + 1) % self.local
             ids = torch.where(counted, ids, spare)
-        x, weights = (part.to(trial.device).requires_grad_() for part in (x[tokens], weights[tokens] * counted))
-        return _Pass(tokens, counted, x, weights, self.bench.forward(x, ids.to(trial.device), weights, *self.leaves))
+        x, weights = (part.to(context.device).requires_grad_() for part in (x[tokens], weights[tokens] * counted))
+        out = context.call("experts", self.instance.subject.forward, x, ids.to(context.device), weights, *self.leaves)
+        if not context.check.tensor("experts", "the output", out, x.shape, torch.bfloat16):
+            raise Abandoned
+        return _Pass(tokens, counted, x, weights, out)
 
     def backward(self, one: _Pass, grad: Tensor, d_x: Tensor, d_weights: Tensor) -> None:
         """Accumulates into `main_grad`, and fills in this rank's part of the other two gradients."""
-        self.bench.backward(one.out, grad[one.tokens].to(self.trial.device))
+        require_history(self.context.check, one.out)
+        self.context.call("backward", torch.autograd.backward, one.out, grad[one.tokens].to(self.context.device))
         for leaf, main_grad in zip(self.leaves, self.main_grads, strict=True):
             if leaf.grad is not None:
                 main_grad += leaf.grad
@@ -130,20 +138,20 @@ class _Shard:
             main_grad.zero_()
 
 
-def run(trial: RankContext) -> None:
-    samples, first = trial.geometry.max_tokens, trial.rank == 0
-    task, star = toy.Task(trial.geometry, samples, trial.seed), _Star(trial)
+def run(context: RankContext) -> None:
+    samples, first = context.geometry.max_tokens, context.rank == 0
+    task, star = toy.Task(context.geometry, samples, context.seed), _Star(context)
     model, free = task.model(), task.model()
-    shard = _Shard(trial, model)
+    shard = _Shard(context, model)
     order = shard.homes.argsort(stable=True).argsort()
     (x, target), losses, drift = task.samples(0), [], 0.0
     ids, scores = toy.route(model.router, x)
     for step in range(toy.STEPS):
-        trial.check.step, rate = step, toy.rate(step)
+        context.check.step, rate = step, toy.rate(step)
         if first:
             x, target = task.samples(step)
             ids, scores = toy.route(model.router, x)
-        x, ids, scores, failed = star.broadcast(x, ids, scores, torch.tensor([len(trial.check.findings)]))
+        x, ids, scores, failed = star.broadcast(x, ids, scores, torch.tensor([len(context.check.findings)]))
         if failed:
             raise Abandoned
         microbatches = torch.arange(samples).chunk(1 if step % ACCUMULATE_EVERY else 2)
@@ -161,35 +169,43 @@ def run(trial: RankContext) -> None:
         if first:
             d_x, d_scores = (parts.sum(dim=0) for parts in by_rank[:2])
             d_gate_up, d_down = (shards.flatten(0, 1)[order] for shards in by_rank[2:])
-            oracle = SwiGLU(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
-            losses.append(_judge_loss(trial, oracle, out, target))
-            _judge_gradients(trial, oracle, d_x, d_scores, d_gate_up, d_down)
+            oracle = SwiGLU.of(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
+            losses.append(_judge_loss(context, oracle, out, target))
+            _judge_gradients(context, oracle, d_x, d_scores, d_gate_up, d_down)
             toy.update(model, x, d_scores, d_gate_up, d_down, rate)
             drift = max(drift, abs(losses[-1] - toy.oracle_step(free, x, target, rate)))
-        trial.tick()
+        context.tick()
     if first:
-        trial.notes.add(
+        context.notes.add(
             f"loss {losses[0]:.4f} to {losses[-1]:.4f} in {toy.STEPS} steps, "
             f"at most {drift:.1e} from that of a free-running FP64 oracle"
         )
 
 
-def _judge_loss(trial: RankContext, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
-    check, exact, slack = trial.check, oracle.exact(OUT), oracle.slack(OUT)
+def _judge_loss(context: RankContext, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
+    check, exact, slack = context.check, oracle.exact(OUT), oracle.slack(OUT)
     loss, step = toy.loss(out.double(), target), f"step {check.step + 1}"
-    compare(check, "experts", f"in {step}, the output", out, exact, lambda: slack, axes("sample", "column"))
+    _compare(context, "experts", "the output", out, Bounded(exact, slack), axes("sample", "column"))
     check.near(
-        "experts", "the loss", loss, toy.loss(exact, target), toy.loss_slack(exact, slack, target), lambda _: step
+        "experts",
+        "the loss",
+        loss,
+        Bounded(toy.loss(exact, target), toy.loss_slack(exact, slack, target)),
+        lambda _: step,
     )
     check.output(loss.reshape(1))
     return float(loss)
 
 
-def _judge_gradients(trial: RankContext, oracle: SwiGLU, *gradients: Tensor) -> None:
+def _judge_gradients(context: RankContext, oracle: SwiGLU, *gradients: Tensor) -> None:
     for name, got in zip(DIFFERENTIABLE, gradients, strict=True):
         if name in EXPERT_WEIGHTS:
             what, where = f"{name}.main_grad", axes("expert", "row", "column")
         else:
             what, where = f"the gradient of {name}", axes("sample", "column")
-        what = f"in step {trial.check.step + 1}, {what}"
-        compare(trial.check, "backward", what, got, oracle.exact(name), partial(oracle.slack, name), where)
+        _compare(context, "backward", what, got, Bounded(oracle.exact(name), partial(oracle.slack, name)), where)
+
+
+def _compare(context: RankContext, stage: str, what: str, got: Tensor, want: Bounded, where: Where) -> None:
+    what = f"in step {context.check.step + 1}, {what}"
+    context.check.near(stage, what, got, want, where, explain=partial(explain_values, got, want.exact))

@@ -1,85 +1,186 @@
-"""Problems in small whole numbers, on which every order of summation and every rounding gives the same answer.
+"""Batches of small whole numbers and dense weights, on which every order and every rounding gives the same answer.
 
-Gates are zero or saturated, so the layer is a polynomial. Each projection of each expert has a wiring of its own
-that touches every column and every live channel. Inputs are thinned until nearly all elements stay within BF16's
-8 bits; the densities decide only how many do, since the oracle works out for each element whether it is exact.
+Underneath is a sparse layer: each channel reads one column for its gate and one for its up value, and each column
+of the output reads few channels. Gates are saturated, so the layer is a polynomial. Each projection of each expert
+has a wiring of its own.
+
+Every column and every channel then gets a twin that holds the same value, and every weight that is not wired is +1
+or -1, with the opposite sign at each twin. Inside a GEMM these cancel exactly, forward and backward. No input,
+activation or weight is zero, so one weight that is misread or left out moves a result by a whole unit.
 """
 
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
-from epgate.gates.experts.problem import Problem, Steps, bf16, live_channels, rows_by_expert
-from epgate.gates.routing import Routes
-from epgate.subjects.protocols import Geometry
+from epgate.gates.core.case import InputSpec
+from epgate.gates.core.chunks import Ints
+from epgate.gates.experts.batch import ExpertBatch, Wiring, matrices, remembered
+from epgate.gates.inputs import rows
+from epgate.gates.inputs.batch import from_a_file
+from epgate.gates.inputs.routing import Routes
+from epgate.oracles.experts import OUT, SATURATED
 
-Floats = NDArray[np.float32]
 _WEIGHTS = np.array([0, 1, 2, 3, -1, -2], np.float32)
+_GRADIENT_COLUMNS = 8  # the most of a token's that get a gradient, twins aside
+_TERMS_A_WEIGHT = 12  # that meet in a weight's gradient, on average
+_ALL_BITS = np.concatenate([np.arange(129, 256, 2), np.ones(320)])  # one value in six uses all 8 bits
 
 
-def _signs(rng: np.random.Generator, *shape: int) -> Floats:
+@dataclass(frozen=True)
+class Steps:
+    """Each input is a whole multiple of its step, a power of two. `x * gate` must saturate SiLU."""
+
+    x: float = 1.0
+    gate: float = SATURATED
+    up: float = 0.5
+    down: float = 2.0**-6
+    weights: float = 0.25
+    grad: float = 0.5
+
+    def units(self, columns: int, channels: int) -> dict[str, float]:
+        """For twins that make each sum over columns, and over channels, these many times as large."""
+        gate, up = (self.x * step * columns for step in (self.gate, self.up))
+        d_act = self.grad * self.down * columns
+        return {
+            OUT: gate * up * self.down * channels * self.weights,
+            "x": d_act * self.weights * up * self.gate * channels,
+            "weights": d_act * gate * up * channels,
+            "gate": d_act * self.weights * up * self.x,
+            "up": d_act * self.weights * gate * self.x,
+            "w_down": self.grad * self.weights * gate * up,
+        }
+
+
+class _Twins:
+    """An axis whose second half repeats its first, rotated so that no period of a tile pairs them too."""
+
+    def __init__(self, size: int, paired: bool, signs: np.ndarray, rng: np.random.Generator) -> None:
+        self.size, self.count = size, size // 2 if paired and size > 1 else size
+        self.paired, self._turn = self.count < size, int(rng.integers(self.count)) | 1
+        self._turn %= self.count
+        # An odd size leaves one over, which is a third twin of the first.
+        first = np.arange(self.count)
+        second = self.count + (first - self._turn) % self.count if self.paired else first
+        third = np.where((first == 0) & self.paired & bool(size % 2), size - 1, first)
+        self.places = np.stack([first, second, third][: 2 + size % 2], axis=1)
+        self.factor = 2 if self.paired and size % 2 == 0 else 1
+        opposite = np.where(np.arange(size) < self.count, 1, -1)
+        opposite[0] += size % 2
+        self.signs = signs
+        self._signs, self._opposite = (rows.anywhere(torch.from_numpy(v).bfloat16()) for v in (signs, signs * opposite))
+
+    def spread(self, values: Tensor, axis: int, cancelling: bool = False) -> Tensor:
+        """From one value a pair to one a place, with each place's sign."""
+        if self.paired:
+            spans = (0, self.count), (self._turn, self.count - self._turn), (0, self._turn), (0, self.size % 2)
+            values = torch.cat([values.narrow(axis, *span) for span in spans], dim=axis)
+        signs = (self._opposite if cancelling else self._signs)(values.device)
+        return values.mul_(signs if axis == -1 else signs[:, None])
+
+
+class _Projection:
+    """One weight of every expert. It is wired at the pairs of twins (`tall`, `wide`), both [E,n]."""
+
+    def __init__(self, axes: tuple[_Twins, _Twins], tall: Ints, wide: Ints, values: np.ndarray, step: float, seed: int):
+        self._axes, self._wires, self._values = axes, (tall, wide), values * step
+        self._noise = rows.picked(seed, axes[1].count, torch.tensor([step, -step]))
+
+    def __call__(self, experts: Ints, device: torch.device, dense: bool) -> Tensor:
+        tall, wide = self._axes
+        if dense and tall.paired and wide.paired:
+            noise = matrices(self._noise, experts, tall.count, wide.count, device)
+            out = tall.spread(wide.spread(noise, -1, cancelling=True), -2, cancelling=True)
+        else:
+            out = torch.zeros(len(experts), tall.size, wide.size, dtype=torch.bfloat16, device=device)
+        row, column = (
+            tall.places[self._wires[0][experts]][..., None],
+            wide.places[self._wires[1][experts]][..., None, :],
+        )
+        flat = (np.arange(len(experts))[:, None, None, None] * tall.size + row) * wide.size + column
+        values = self._values[experts][..., None, None] * tall.signs[row] * wide.signs[column]
+        out.view(-1)[torch.from_numpy(flat.ravel()).to(device)] = torch.from_numpy(values.ravel()).to(device).bfloat16()
+        return out
+
+
+def _signs(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return (rng.integers(0, 2, shape, dtype=np.int8) * 2 - 1).astype(np.float32)
 
 
-def _wiring(rng: np.random.Generator, experts: int, live: int, hidden: int) -> Floats:
-    """[E,C,H] of zeros and ones, with as few ones as leave no row and no column empty."""
-    edges = np.arange(max(live, hidden))
-    channel, column = (rng.permuted(np.tile(edges % size, (experts, 1)), axis=1) for size in (live, hidden))
-    wiring = np.zeros((experts, live, hidden), np.float32)
-    wiring[np.arange(experts)[:, None], channel, column] = 1
-    # Ragged tiles meet in the last corner.
-    wiring[-1::-2, -1, -1] = 1
-    return wiring
+def whole_batch(
+    spec: InputSpec,
+    routes: Routes,
+    steps: Steps | None = None,
+    *,
+    gradient: Literal["thinned", "sparse", "dense"] = "thinned",
+    all_bits: bool = False,
+) -> ExpertBatch:
+    """The output's gradient is "dense", "sparse" in each token, or "thinned" further where an expert has many rows.
 
+    With `all_bits` some values of every input use all 8 bits. Rounded twins would no longer cancel, so there are none.
+    """
+    geometry, steps, rng = spec.geometry, steps or Steps(), np.random.default_rng([spec.seed, 12])
+    experts, seed = geometry.experts, 8 * spec.seed
+    columns = _Twins(geometry.hidden, not all_bits, _signs(rng, geometry.hidden), rng)
+    channels = _Twins(geometry.intermediate, not all_bits, np.ones(geometry.intermediate, np.float32), rng)
+    sizes = torch.from_numpy(_ALL_BITS) if all_bits else torch.tensor([1.0, 2.0])
 
-def _sparse(rng: np.random.Generator, density: float | NDArray[np.float64], tokens: int, hidden: int) -> Floats:
-    draw = rng.random((tokens, hidden), dtype=np.float32)
-    return (draw < density).astype(np.float32) + (draw < density / 2)
+    def projection(number: int, step: float) -> _Projection:
+        """0 is the gate, 1 up and 2 down, which leaves no column and no channel out."""
+        wires = np.arange(max(columns.count, channels.count))
+        column = rng.permuted(np.tile(wires % columns.count, (experts, 1)), axis=1)
+        channel = np.broadcast_to(wires % channels.count, column.shape)
+        # Signs go by channel, so that no term of a channel's gradient cancels another.
+        values = np.take_along_axis(_signs(rng, experts, channels.count), channel, axis=1) ** bool(number)
+        values = values * rng.choice(_ALL_BITS, values.shape).astype(np.float32) if all_bits else values
+        if number == 2:
+            return _Projection((columns, channels), column, channel, values, step, seed + number)
+        kept = (part[:, : channels.count] for part in (channel, column, values))
+        return _Projection((channels, columns), next(kept), next(kept), next(kept), step, seed + number)
 
+    gate, up, down = projection(0, steps.gate), projection(1, steps.up), projection(2, steps.down)
 
-def _gradient(rng: np.random.Generator, routes: Routes, experts: int, live: int, hidden: int) -> Floats:
-    """The more rows a token's experts have, the fewer of its columns get a gradient."""
-    tokens = len(routes.ids)
-    busiest = np.append(rows_by_expert(routes.ids, experts), 1)[routes.ids].max(axis=1, initial=1)
-    density = np.minimum(min(0.5, 16 / live), 6 / busiest) * min(1.0, live / hidden)
-    grad = _sparse(rng, density[:, None], tokens, hidden)
-    # A row with no gradient could be lost unseen.
-    marked = np.flatnonzero(rng.random(tokens) * busiest < 8 * min(hidden, 4 * live))
-    grad[marked, rng.integers(0, hidden, len(marked))] = 1
-    return grad * _signs(rng, tokens, hidden)
+    def stacks(dense: bool, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        return torch.cat([gate(some, device, dense), up(some, device, dense)], dim=1), down(some, device, dense)
 
-
-def whole_problem(
-    geometry: Geometry, routes: Routes, seed: int, steps: Steps | None = None, *, full_bits: bool = False
-) -> Problem:
-    """With `full_bits`, some values of every input use all 8 bits, and fewer terms meet in each sum."""
-    steps, rng = steps or Steps(), np.random.default_rng([seed, 12])
-    live, channels = live_channels(geometry, rng)
-    (tokens, slots), hidden, experts = routes.ids.shape, geometry.hidden, geometry.experts
-
-    density = min(0.9, 1.3 * live / hidden) * min(1.0, 8 / slots * min(1.0, hidden / live)) ** 0.5
-    x = _sparse(rng, density, tokens, hidden)
-    gate, up, down = (_wiring(rng, experts, live, hidden) for _ in range(3))
-    grad = _gradient(rng, routes, experts, live, hidden)
-    # Inactive slots have weights too, and an active slot of weight zero still has a gradient.
-    weights = rng.choice(_WEIGHTS, (tokens, slots), p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08])
-    if full_bits:
-        x, grad = np.sign(x), np.sign(grad)
-        weights = (np.arange(slots) == rng.integers(0, slots, (tokens, 1))).astype(np.float32)
-        for values in (x, gate, up, down, grad, weights):
-            chosen = np.flatnonzero(values)
-            chosen = chosen[rng.random(len(chosen)) < 1 / 6]
-            values.flat[chosen] *= 2 * rng.integers(64, 128, len(chosen)) + 1
-
-    # Signs go by column and by channel, so that they cancel out of each projection's terms.
-    inner, channel, outer = _signs(rng, hidden), _signs(rng, experts, live, 1), _signs(rng, experts, 1, hidden)
-    gate_up = np.concatenate([gate * (inner * steps.gate), up * (channel * steps.up) * inner], axis=1)
-    return Problem(
-        routes,
-        bf16(x * inner * steps.x),
-        bf16(weights * steps.weights).float(),
-        bf16(gate_up),
-        bf16(down * (channel * steps.down) * outer).transpose(1, 2).contiguous(),
-        bf16(grad * steps.grad),
-        channels,
-        steps,
+    x = rows.picked(seed + 3, columns.count, sizes * steps.x)
+    grad = rows.picked(seed + 4, columns.count, sizes * steps.grad)
+    # The more rows a token's experts have, the fewer of its columns get a gradient.
+    busiest = np.append(routes.rows_by_expert(experts), 1)[routes.ids].max(axis=1, initial=1)
+    room = _TERMS_A_WEIGHT * min(columns.count, channels.count) / (busiest if gradient == "thinned" else 1.0)
+    marked = np.broadcast_to(
+        columns.count if gradient == "dense" else np.minimum(_GRADIENT_COLUMNS, room), len(busiest)
     )
+    periods = rows.anywhere(torch.from_numpy(np.ceil(columns.count / marked).astype(np.int32)))
+
+    def sparse_grad(tokens: Tensor, slots: Tensor) -> Tensor:
+        period, key = periods(tokens.device)[tokens][:, None], rows.mixed(seed + 5, tokens)[:, None]
+        skipped = torch.arange(columns.count, dtype=torch.int32, device=tokens.device) % period != (key >> 1) % period
+        values = grad(tokens, slots).masked_fill_(skipped, 0.0)
+        return columns.spread(values if gradient == "dense" else values.mul_(1 - 2 * (key & 1)), -1)
+
+    # Inactive slots have weights too, and an active slot of weight zero still has a gradient.
+    weights = rng.choice(_WEIGHTS, routes.ids.shape, p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08])
+    if all_bits:
+        lone = np.arange(geometry.top_k) == rng.integers(0, geometry.top_k, (len(weights), 1))
+        weights = (lone * rng.choice(_ALL_BITS, weights.shape)).astype(np.float32)
+    return ExpertBatch(
+        routes=routes,
+        weights=torch.from_numpy(weights * np.float32(steps.weights)),
+        x=lambda tokens, slots: columns.spread(x(tokens, slots), -1),
+        grad=sparse_grad,
+        experts=remembered(partial(stacks, True), geometry),
+        wiring=Wiring(remembered(partial(stacks, False), geometry), steps.units(columns.factor, channels.factor)),
+        literal=from_a_file(spec),
+    )
+
+
+def covering_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
+    """For routes that give each expert a row or two. Every weight bears on the output and on the gradient of x,
+    and no element of a weight's gradient is zero."""
+    batch = whole_batch(spec, routes, gradient="dense")
+    return replace(batch, weights=batch.weights.abs().clamp(Steps.weights, 2 * Steps.weights))

@@ -6,43 +6,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
-from epgate.gates.experts.bench import Bench, Call
-from epgate.gates.experts.problem import Problem, ordinary_problem
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.batch import ExpertBatch, ordinary_batch
 from epgate.gates.identify.sums import record
-from epgate.gates.routing import route
+from epgate.gates.inputs.routing import routes_for
 
 TOKENS = 12
 LARGE = 2.0**14  # added to a sum of about 1, it leaves FP32 with little more than BF16's precision
 
 
-def _problem(trial: RankContext) -> Problem:
-    """Each token has one slot of weight 1, so that the sum over slots has no say."""
-    routes = route(RoutingSample("balanced"), replace(trial.geometry, max_tokens=TOKENS), 1, trial.seed)
-    problem = ordinary_problem(trial.geometry, routes, trial.seed)
-    return replace(problem, weights=torch.eye(trial.geometry.top_k)[torch.arange(TOKENS) % trial.geometry.top_k])
-
-
-def _cancelling(problem: Problem) -> Problem:
+def _cancelling(batch: ExpertBatch) -> ExpertBatch:
     """Two large terms of every GEMM sum cancel, which brings the order of the rest into the leading bits."""
-    x, gate_up, down = problem.x.clone(), problem.gate_up.clone(), problem.down.clone()
-    x[:, -1] = x[:, 0]
-    halves = gate_up.unflatten(1, (2, -1))
-    halves[:, :, -1] = halves[:, :, 0]
-    for matrix in (gate_up, down):
-        matrix[:, :, 0] *= LARGE
-        matrix[:, :, -1] = -matrix[:, :, 0]
-    return replace(problem, x=x, gate_up=gate_up, down=down)
+
+    def x(tokens: Tensor, slots: Tensor) -> Tensor:
+        values = batch.x(tokens, slots)
+        values[:, -1] = values[:, 0]
+        return values
+
+    def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        gate_up, down = batch.experts(some, device)
+        halves = gate_up.unflatten(1, (2, -1))
+        halves[:, :, -1] = halves[:, :, 0]
+        for matrix in (gate_up, down):
+            matrix[:, :, 0] *= LARGE
+            matrix[:, :, -1] = -matrix[:, :, 0]
+        return gate_up, down
+
+    return replace(batch, x=x, experts=experts)
 
 
-def run(trial: RankContext) -> None:
-    bench, problem = Bench(trial), _problem(trial)
-    if trial.params["cancelling"]:
-        problem = _cancelling(problem)
+def run(context: RankContext) -> None:
+    instance, top_k = Instance(context), context.geometry.top_k
+    batch = ordinary_batch(context.spec, routes_for(context.spec, np.array([TOKENS])))
+    # Each token has one slot of weight 1, so that the sum over slots has no say.
+    batch = replace(batch, weights=torch.eye(top_k)[torch.arange(TOKENS) % top_k], literal=True)
+    if context.params["cancelling"]:
+        batch = _cancelling(batch)
+    first = None
 
     def ask(part: Tensor, again: bool) -> Tensor:
-        mine = problem.subset(np.tile(part.numpy(), bench.world), np.full(bench.world, len(part)))
-        return Call(bench, mine).forward().out
+        nonlocal first
+        mine = batch.take(np.tile(part.numpy(), instance.world), np.full(instance.world, len(part)))
+        call = instance.call(mine, after=first).run(oracle=False)
+        first = first or call
+        return call.out
 
-    record(trial, TOKENS, ask, trial.geometry.max_tokens)
+    record(context, TOKENS, ask, context.geometry.max_tokens)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from epgate.gates.routing import Ints
-from epgate.gates.witnesses import FAMILIES, witnesses
+from epgate.gates.core.chunks import Ints
+from epgate.gates.inputs.witnesses import FAMILIES, witnesses
 from epgate.subjects.protocols import Geometry
 
 PERIOD = 61  # a wide row repeats this many columns: a prime, which no tile divides

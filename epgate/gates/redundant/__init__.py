@@ -1,1 +1,1 @@
-"""Gates for subjects that copy busy experts into spare slots on other ranks."""
+"""The driver for subjects that copy busy experts into spare slots on other ranks, and their own gates."""

@@ -3,34 +3,23 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.check import axes
-from epgate.gates.core.context import Abandoned, RankContext
+from epgate.gates.core.check import NAN, axes
+from epgate.gates.core.context import Abandoned
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.batch import ExpertWeights
+from epgate.gates.experts.call import fill_stacks
 
 PROJECTIONS = ("gate", "up", "down")
-# Expert ids [n] -> their BF16 weights, [n,2I,H] and [n,H,I].
-Source = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-
-def open_with_slots(trial: RankContext, slots: int) -> Any:
-    options, trial.options = trial.options, {**trial.options, "slots": slots}
-    try:
-        return trial.open()
-    finally:
-        trial.options = options
-
-
-def home_experts(trial: RankContext) -> range:
-    local = trial.geometry.experts // trial.world
-    return range(trial.rank * local, (trial.rank + 1) * local)
 
 
 def poison(tensors: Iterable[Tensor]) -> None:
     # Through `.data`, so that a subject which watches its weights' versions does not take this for an update.
     for tensor in tensors:
-        tensor.data.fill_(float("nan"))
+        tensor.data.fill_(NAN)
 
 
 def restorer(tensors: Iterable[Tensor]) -> Callable[[], None]:
@@ -43,25 +32,25 @@ def restorer(tensors: Iterable[Tensor]) -> Callable[[], None]:
     return restore
 
 
-class Loaded:
-    def __init__(self, trial: RankContext, subject: Any, source: Source, trainable: bool = False) -> None:
-        self.trial, self.subject, self.source = trial, subject, source
-        self.home = home_experts(trial)
-        trial.notes.update(trial.params.get("notes", ()))
-        self.w_gate_up, self.w_down = (
-            weight.to(trial.device).requires_grad_(trainable) for weight in source(torch.tensor(self.home))
-        )
-        with trial.unchanged("setup", w_gate_up=self.w_gate_up, w_down=self.w_down):
-            self.layer = trial.call("setup", lambda: subject.load(self.w_gate_up, self.w_down))
-        self.slots = len(self._table("weight_rows")) - trial.geometry.experts
+class LoadedLayer:
+    def __init__(self, instance: Instance, source: ExpertWeights, trainable: bool = False) -> None:
+        self.instance, self.context, self.subject, self.source = instance, instance.context, instance.subject, source
+        self.home, geometry, context = instance.local.tolist(), instance.geometry, instance.context
+        shapes = (2 * geometry.intermediate, geometry.hidden), (geometry.hidden, geometry.intermediate)
+        stacks = [torch.empty(len(self.home), *shape, dtype=torch.bfloat16, device=context.device) for shape in shapes]
+        fill_stacks(stacks[0], stacks[1], source, instance.local)
+        self.w_gate_up, self.w_down = (stack.requires_grad_(trainable) for stack in stacks)
+        with context.unchanged("setup", w_gate_up=self.w_gate_up, w_down=self.w_down):
+            self.layer = context.call("setup", lambda: self.subject.load(self.w_gate_up, self.w_down))
+        self.slots = len(self._table("weight_rows")) - geometry.experts
 
     @property
     def slot_rows(self) -> range:
-        return range(self.trial.geometry.experts, self.trial.geometry.experts + self.slots)
+        return range(self.instance.geometry.experts, self.instance.geometry.experts + self.slots)
 
     def rows(self, wanted: Iterable[int], method: str = "weight_rows") -> dict[int, Sequence[Tensor]]:
         """The gate, up and down of those wanted rows that this rank holds. It must hold its own and its slots."""
-        table, geometry = self._table(method), self.trial.geometry
+        table, geometry = self._table(method), self.instance.geometry
         wide = (geometry.intermediate, geometry.hidden)
         dtype = torch.bfloat16 if method == "weight_rows" else torch.float32
         found: dict[int, Sequence[Tensor]] = {}
@@ -70,10 +59,12 @@ class Loaded:
             if row is None and number not in self.home and number < geometry.experts:
                 continue
             if not isinstance(row, tuple | list) or len(row) != len(PROJECTIONS):
-                self.trial.check.fail("setup", f"{method}[{number}] is {type(row).__name__}, required (gate, up, down)")
+                self.context.check.fail(
+                    "setup", f"{method}[{number}] is {type(row).__name__}, required (gate, up, down)"
+                )
                 raise Abandoned
             for name, part, shape in zip(PROJECTIONS, row, (wide, wide, wide[::-1]), strict=True):
-                if not self.trial.check.tensor("setup", f"the {name} of {method}[{number}]", part, shape, dtype):
+                if not self.context.check.tensor("setup", f"the {name} of {method}[{number}]", part, shape, dtype):
                     raise Abandoned
             found[number] = row
         return found
@@ -84,16 +75,16 @@ class Loaded:
     def check_slots(self, experts_to_copy: Sequence[int]) -> None:
         """Each listed slot holds its expert's bytes, in this layer."""
         listed = {row: expert for row, expert in zip(self.slot_rows, experts_to_copy, strict=True) if expert >= 0}
-        w_gate_up, w_down = self.source(torch.tensor(list(listed.values()), dtype=torch.int64))
-        for at, (row, held) in enumerate(self.rows(listed).items()):
-            for name, got, want in zip(PROJECTIONS, held, (*w_gate_up[at].chunk(2), w_down[at]), strict=True):
+        for row, held in self.rows(listed).items():
+            w_gate_up, w_down = self.source(np.array([listed[row]]), self.context.device)
+            for name, got, want in zip(PROJECTIONS, held, (*w_gate_up[0].chunk(2), w_down[0]), strict=True):
                 what = f"after prefetch, slot {row - self.slot_rows.start}'s copy of expert {listed[row]}'s {name}"
-                self.trial.check.bits("dispatch", what, got, want, axes("row", "column"), explain=_why(got))
+                self.context.check.bits("dispatch", what, got, want, axes("row", "column"), explain=_why(got))
 
     def _table(self, method: str) -> Sequence[Any]:
-        table = self.trial.call("setup", lambda: list(getattr(self.subject, method)(self.layer)))
-        if len(table) < self.trial.geometry.experts:
-            self.trial.check.fail("setup", f"{method} has {len(table)} rows, required E+B")
+        table = self.context.call("setup", lambda: list(getattr(self.subject, method)(self.layer)))
+        if len(table) < self.instance.geometry.experts:
+            self.context.check.fail("setup", f"{method} has {len(table)} rows, required E+B")
             raise Abandoned
         return table
 

@@ -14,92 +14,94 @@ import torch
 
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.context import RankContext
-from epgate.gates.redundant.flights import Stepwise, require_slot_use
-from epgate.gates.redundant.inputs import forcing, sized, wired, wired_batch
-from epgate.gates.redundant.loaded import PROJECTIONS, Loaded, poison, restorer
-from epgate.gates.redundant.together import barrier
-from epgate.gates.routing import Routes
+from epgate.gates.core.driver import Instance
+from epgate.gates.inputs.routing import Routes
+from epgate.gates.inputs.sizes import at_most
+from epgate.gates.redundant.calls import RedundantCall, Steps, exact_batch, forcing, require_slot_use
+from epgate.gates.redundant.collectives import barrier
+from epgate.gates.redundant.groups import Groups
+from epgate.gates.redundant.loaded import PROJECTIONS, LoadedLayer, poison, restorer
 
 OTHERS_SETTINGS = {"SGLANG_DEEPEP_BF16_DISPATCH": "1"}
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    for draw in setting.draws(1):
-        yield sized(setting, f"draw {draw.number}", draw)
-    if setting.routing == "skewed":
-        yield sized(setting, "after an earlier step and layer", stale=True)
-        yield sized(setting, "with DeepEP's BF16 fallback set", environment=OTHERS_SETTINGS)
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    for draw in builder.draws(1):
+        yield builder.case(f"draw {draw.number}", draw)
+    if builder.routing == "skewed":
+        yield builder.case("after an earlier step and layer", sizes=at_most(builder, 128), stale=True)
+        yield builder.case("with DeepEP's BF16 fallback set", sizes=at_most(builder, 128), environment=OTHERS_SETTINGS)
 
 
-def run(trial: RankContext) -> None:
-    scene, stale = trial.scene, trial.params.get("stale", False)
-    flights: list[Stepwise] = []
+def run(context: RankContext) -> None:
+    spec, stale = context.spec, context.params.get("stale", False)
+    plans: list[Groups] = []
 
     def step(layer: int, routes: Routes | None = None) -> None:
-        trial.check.step = len(flights)
-        flights.append(probe(Stepwise(layers[layer], wired_batch(scene, experts[layer], routes))))
-        trial.tick()
+        context.check.step = len(plans)
+        plans.append(probe(RedundantCall(instance, exact_batch(specs[layer], routes), layer=layers[layer])))
+        context.tick()
 
-    with patch.dict(os.environ, trial.params.get("environment", {})):
-        subject, experts = trial.open(), [wired(scene, layer) for layer in range(1 + stale)]
-        layers = [Loaded(trial, subject, one.weights) for one in experts]
-        for loaded in layers:
-            poison(loaded.tensors(loaded.slot_rows))
+    with patch.dict(os.environ, context.params.get("environment", {})):
+        instance, specs = Instance(context), [spec.reseeded(layer) for layer in range(1 + stale)]
+        layers = [LoadedLayer(instance, exact_batch(one).experts) for one in specs]
+        for layer in layers:
+            poison(layer.tensors(layer.slot_rows))
         step(0)
-        if stale or not flights[0].groups.slots_used:
-            step(0, forcing(scene))  # another plan on the same layer
+        if stale or not plans[0].slots_used:
+            step(0, forcing(spec))  # another plan on the same layer
         if stale:
-            step(1, forcing(scene))  # the same plan on another layer
-    require_slot_use(trial, flights)
+            step(1, forcing(spec))  # the same plan on another layer
+    require_slot_use(context, plans)
 
 
-def probe(flight: Stepwise) -> Stepwise:
+def probe(call: RedundantCall) -> Groups:
     """One forward whose slot groups are computed while every source row is NaN."""
-    flight.dispatch()
-    flight.prefetch()
-    healthy = flight.compute().clone()
-    flight.check_outputs()
-    if flight.groups.slots_used:
-        # A source row may be its home's own memory, and in use there, so the other groups keep their first result.
-        in_slots = torch.from_numpy(np.flatnonzero(flight.groups.group >= flight.trial.geometry.experts))
-        in_slots = in_slots.to(healthy.device)
-        flight.outputs = healthy.index_copy_(0, in_slots, _without_sources(flight)[in_slots])
-        flight.check_outputs(
+    steps = call.steps
+    steps.dispatch()
+    steps.prefetch()
+    healthy = steps.compute().clone()
+    call.compare_rows(healthy, "the expert's output")
+    if steps.groups.slots_used:
+        # A source row may be its home's own memory, and in use there, so only the slots' groups are compared.
+        call.compare_rows(
+            _without_sources(steps),
             "with the source rows poisoned, the expert's output",
             "A slot's group must compute with row E+b; experts_to_copy[b] says only what to prefetch",
+            first_group=call.geometry.experts,
         )
-        _check_slots_are_read(flight)
-        flight.outputs = healthy
-    flight.combine()
-    return flight
+        _check_slots_are_read(steps)
+    steps.combine(healthy)
+    call.judge()
+    return steps.groups
 
 
-def _without_sources(flight: Stepwise) -> torch.Tensor:
-    loaded, trial = flight.loaded, flight.trial
-    sources = loaded.tensors({*loaded.home, *(expert for expert in flight.experts_to_copy if expert >= 0)})
+def _without_sources(steps: Steps) -> torch.Tensor:
+    layer, context = steps.layer, steps.call.context
+    sources = layer.tensors({*layer.home, *(expert for expert in steps.experts_to_copy if expert >= 0)})
     restore = restorer(sources)
-    barrier(trial)
+    barrier(context)
     poison(sources)
-    barrier(trial)
-    outputs = flight.compute()
-    barrier(trial)
+    barrier(context)
+    outputs = steps.compute()
+    barrier(context)
     restore()
     return outputs
 
 
-def _check_slots_are_read(flight: Stepwise) -> None:
+def _check_slots_are_read(steps: Steps) -> None:
     """NaN in one projection of a slot must reach all of its group: no hidden copy stands in for it."""
-    loaded, trial, groups = flight.loaded, flight.trial, flight.groups
-    turns = {row: (row + trial.rank + trial.check.step) % len(PROJECTIONS) for row in loaded.slot_rows}
-    parts = [row[turns[number]] for number, row in loaded.rows(turns).items()]
+    layer, context, groups = steps.layer, steps.call.context, steps.groups
+    turns = {row: (row + context.rank + context.check.step) % len(PROJECTIONS) for row in layer.slot_rows}
+    parts = [row[turns[number]] for number, row in layer.rows(turns).items()]
     restore = restorer(parts)
     poison(parts)
-    reached = flight.compute().isnan().any(dim=1).cpu().numpy()[: len(groups.group)]
+    reached = steps.compute().isnan().any(dim=1).cpu().numpy()[: len(groups.group)]
     restore()
-    for row in np.unique(groups.group[(groups.group >= loaded.slot_rows.start) & (groups.token >= 0)]).tolist():
-        trial.check.that(
+    for row in np.unique(groups.group[(groups.group >= layer.slot_rows.start) & (groups.token >= 0)]).tolist():
+        context.check.that(
             "experts",
             reached[(groups.group == row) & (groups.token >= 0)].all(),
-            f"the {PROJECTIONS[turns[row]]} of weight row {row}, slot {row - loaded.slot_rows.start}, was filled with "
+            f"the {PROJECTIONS[turns[row]]} of weight row {row}, slot {row - layer.slot_rows.start}, was filled with "
             f"NaN, and group {row}'s output was not: compute does not read the slot",
         )

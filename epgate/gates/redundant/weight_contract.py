@@ -7,9 +7,9 @@ import torch
 
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.context import RankContext
-from epgate.gates.redundant.flights import Whole
-from epgate.gates.redundant.inputs import sized, wired, wired_batch
-from epgate.gates.redundant.loaded import Loaded
+from epgate.gates.core.driver import Instance
+from epgate.gates.inputs.sizes import oblong
+from epgate.gates.redundant.calls import RedundantCall, exact_batch
 
 # A `load` without these keywords refuses them as it is: Python raises TypeError.
 TRAITS = (
@@ -25,18 +25,13 @@ TRAITS = (
 )
 
 
-def cases(setting: CaseBuilder) -> Iterator[Case]:
-    case = sized(setting, "wrong weights")
-    hidden, intermediate = case.geometry.hidden, case.geometry.intermediate
-    # Equal sizes would hide a transpose.
-    square = hidden in (intermediate, 2 * intermediate)
-    yield sized(setting, case.label, sizes={"hidden": setting.width(3 * hidden)}) if square else case
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    yield builder.case("wrong weights", None, oblong(builder, 24))
 
 
-def run(trial: RankContext) -> None:
-    subject, experts = trial.open(), wired(trial.scene)
-    loaded = Loaded(trial, subject, experts.weights)
-    gate_up, down = loaded.w_gate_up, loaded.w_down
+def run(context: RankContext) -> None:
+    call = RedundantCall(Instance(context), exact_batch(context.spec))
+    subject, gate_up, down = call.subject, call.layer.w_gate_up, call.layer.w_down
     wrong = {
         "w_gate_up in FP16": (gate_up.half(), down),
         "w_down in FP32": (gate_up, down.float()),
@@ -50,8 +45,8 @@ def run(trial: RankContext) -> None:
         if weight.shape[1] != weight.shape[2]:
             wrong[f"{name} transposed"] = tuple(w.mT.contiguous() if w is weight else w for w in (gate_up, down))
     for what, (w_gate_up, w_down) in wrong.items():
-        trial.refuses("setup", f"loading {what}", subject.load, w_gate_up=w_gate_up, w_down=w_down)
+        context.refuses("setup", f"loading {what}", subject.load, w_gate_up=w_gate_up, w_down=w_down)
     for name, value in TRAITS:
         load = partial(subject.load, **{name: value})
-        trial.refuses("setup", f"loading with {name}={value!r}", load, w_gate_up=gate_up, w_down=down)
-    Whole(loaded, wired_batch(trial.scene, experts)).combine()  # a refusal leaves loaded layers usable
+        context.refuses("setup", f"loading with {name}={value!r}", load, w_gate_up=gate_up, w_down=down)
+    call.run()  # a refusal leaves loaded layers usable

@@ -1,1 +1,1 @@
-"""Gates for subjects that add an expert's weight gradient into a persistent FP32 buffer."""
+"""The driver for subjects that add weight gradients into an FP32 buffer, and their own gate."""

@@ -53,7 +53,11 @@ def replay(
             result = CaseResult("not_measured", reason)
         else:
             runner = CaseRunner(cluster, probe.subject, header.world, header.on_ranks, [module])
-            result = runner.run(module, header.reading(file) if tensors else header.case, header.seed)
+            cases = header.cases(gate, declared, request.device) if gate and not tensors else [header.reading(file)]
+            result = CaseResult("not_measured", "none of its cases lies within the declared limits")
+            for case in cases:
+                if (result := runner.run(module, case, header.seed)).verdict != "passed":
+                    break
             if (problem := runner.finish()) and result.verdict != "failed":
                 result = CaseResult("failed", f"at teardown, {problem}")
     say(console, WORDS[result.verdict].upper(), COLOURS[result.verdict])

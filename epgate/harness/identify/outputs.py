@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from epgate.gates.core.check import raw
+from epgate.gates.core.snapshot import raw
 from epgate.gates.identify.sums import answer_key
 from epgate.gates.identify.tokens import unpack
 

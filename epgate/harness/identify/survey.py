@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from epgate.gates.core.catalogue import DEFAULT_WORLDS
+from epgate.gates.core.host_memory import free_host_memory
 from epgate.gates.identify.tokens import Tokens, probing_tokens
 from epgate.harness.errors import UsageError
 from epgate.harness.identify.black_box import WITH_GEMMS, BlackBox
@@ -13,7 +14,7 @@ from epgate.harness.identify.pairs import compare, smallest_input
 from epgate.harness.identify.results import Identification, PairResult, SubjectResult
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks.cluster import Cluster
-from epgate.harness.run.memory import Node, free_host_memory
+from epgate.harness.run.memory import Node
 from epgate.harness.run.planner import Planner
 from epgate.harness.run.probe import Probe, SubjectInfo
 from epgate.harness.run.request import DEFAULT_TOKENS

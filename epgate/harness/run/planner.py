@@ -10,15 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epgate.gates.core.case import CaseBuilder, RoutingSample
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
+from epgate.gates.core.host_memory import free_host_memory
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import DEFAULT_MODEL, read_model
 from epgate.harness.provenance.spec import parse
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run import shares
-from epgate.harness.run.memory import Memory, Node, free_host_memory
+from epgate.harness.run.memory import Memory, Node
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.probe import Probe
 from epgate.harness.run.request import Request
@@ -102,12 +103,15 @@ class Planner:
         """The chosen modes, by whether they run on ranks and by world."""
         request = self.request
         settings: dict[tuple[bool, int], list[Mode]] = {}
-        for mode in modes(declared.kind, declared.limits.model_dump(), declared.features, request.device, self.files):
+        for mode in modes(
+            declared.kind, declared.limits.model_dump(), declared.features, request.device, self.files, request.gates
+        ):
             if (not request.gates or mode.gate.name in request.gates) and (
                 not request.routings or mode.routing in request.routings or mode.routing in self.files
             ):
                 for world in (self.worlds if mode.on_ranks else ()) or mode.default_worlds:
-                    settings.setdefault((mode.on_ranks, world), []).append(mode)
+                    if world not in mode.not_at:
+                        settings.setdefault((mode.on_ranks, world), []).append(mode)
         return dict(sorted(settings.items()))
 
     def _plan_subject(self, probe: Probe) -> list[SettingPlan]:
@@ -165,6 +169,7 @@ class Planner:
                 notes = (
                     plan.share_note,
                     note,
+                    _own_sizes(cases, geometry),
                     dropped and f"{dropped} of {len(listed)} cases lie past declared limits",
                 )
                 reason = None if cases else "no case lies within the declared limits"
@@ -191,6 +196,16 @@ class Planner:
             kept.append(mode)
         # With nothing to run here, the figures are still of use in planning for another machine.
         return replace(plan, modes=tuple(kept), memory=memory(*kept, as_requested=not any(m.cases for m in kept)))
+
+
+def _own_sizes(cases: Sequence[Case], asked: Geometry) -> str:
+    """Says which of the setting's sizes no case of a mode reaches."""
+    letters = dict(zip(vars(asked), "HEKIT", strict=True))
+    most = {
+        name: max((getattr(case.geometry, name) for case in cases), default=size) for name, size in vars(asked).items()
+    }
+    below = ", ".join(f"{letters[name]}={size}" for name, size in most.items() if size < getattr(asked, name))
+    return below and f"at sizes of its own, with at most {below}"
 
 
 def _too_large(plan: SettingPlan) -> str | None:

@@ -1,5 +1,6 @@
 """A failing case as a safetensors file. Its header says what ran; its tensors, if any, are the whole input."""
 
+import importlib
 import secrets
 from dataclasses import replace
 from pathlib import Path
@@ -9,19 +10,21 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from epgate.gates.core.case import Case
-from epgate.gates.saved import Tensors, layout
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.catalogue import Gate
+from epgate.gates.inputs.saved import Tensors, layout
 from epgate.harness.errors import UsageError
 from epgate.harness.run.signing import create
+from epgate.subjects.declaration import Declaration
 
 MAX_BYTES = 256 << 20
-MODULE = "epgate.gates.saved"
+MODULE = "epgate.gates.inputs.saved"
 
 
 class Header(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     subject: str
     kind: str
     options: dict[str, Any]
@@ -36,6 +39,23 @@ class Header(BaseModel):
     def reading(self, path: Path) -> Case:
         """The case that takes its input from the tensors in this file."""
         return replace(self.case, params={**self.case.params, "file": str(path.resolve())})
+
+    def cases(self, gate: Gate, declared: Declaration, device: str) -> list[Case]:
+        """What to run for a file without tensors, whose input its gate makes from the seed.
+
+        The gates that wrote format 1 took other parameters. Such a case is the one that has its label today, at the
+        saved sizes; where none has, it is every case of its gate under its routing.
+        """
+        if self.format == 2:
+            return [self.case]
+        draw = self.case.draw
+        routing = draw.routing if gate.routings is None or draw.routing in gate.routings else gate.routings[0]
+        from_file = (draw,) if draw.ids is not None or draw.load is not None else ()
+        builder = CaseBuilder(self.case.geometry, self.world, device, declared, routing, from_file)
+        listed: list[Case] = list(importlib.import_module(f"epgate.gates.{gate.module}").cases(builder))
+        same = [replace(self.case, params=case.params) for case in listed if case.label == self.case.label]
+        world = self.world if self.on_ranks else None
+        return same or [case for case in listed if not declared.limits.excludes(case.geometry, world, device)]
 
 
 def write_case(folder: Path, header: Header, tensors: Tensors) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from epgate.gates.core.case import CaseBuilder, InputSpec
-from epgate.gates.saved import Tensors, write_out
+from epgate.gates.inputs.saved import Tensors, write_out
 from epgate.harness.run.case_result import CaseResult
 from epgate.harness.run.case_runner import CaseRunner
 from epgate.harness.run.measurement import FailedCase, Measurement
@@ -17,14 +17,18 @@ from epgate.harness.run.saved_case import MAX_BYTES, MODULE, Header, write_case
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import ceil_div
 
+_QUICK_BYTES = 8 << 20  # above this, a case is first tried at fewer ranks and tokens, which needs no file
+
 
 def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     """Save the first failure that can be cut down, or else its first. Also gives how many tokens are left."""
     plan, request, declared = measured.plan, measured.request, measured.plan.subject.declared
     if declared is None:
         raise ValueError("a subject that never loaded has no case to save")
-    plain = [failure for failure in measured.failures if hasattr(importlib.import_module(failure.mode.module), "batch")]
-    failure = (plain or measured.failures)[0]
+    itemised = [
+        failure for failure in measured.failures if hasattr(importlib.import_module(failure.mode.module), "batch")
+    ]
+    failure = (itemised or measured.failures)[0]
     header = Header(
         subject=plan.subject.spec.given,
         kind=declared.kind,
@@ -38,23 +42,32 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
         reason=failure.result.reason or "",
     )
     tensors: Tensors = {}
-    geometry = failure.case.geometry
-    if plain and declared.kind in ("transport", "combine"):
-        scene = InputSpec(failure.case, plan.world, header.seed, declared)
-        batch = importlib.import_module(failure.mode.module).batch(scene)
-        if batch.routes.ids.size * geometry.hidden * 4 <= MAX_BYTES:
-            params = {**failure.case.params, "exact": batch.exact, "literal": batch.literal}
-            header = header.model_copy(update={"case": replace(failure.case, params=params)})
-            shrinker = _Shrinker(measured, failure, declared, header, write_out(batch, geometry.hidden))
-            # Ranks on other nodes cannot read the candidates, and each try at a hang would cost a deadline.
-            if len(set(measured.runner.cluster.nodes)) == 1 and not failure.result.hung:
-                shrinker.shrink()
-            header, tensors = shrinker.header, shrinker.tensors
-    if not tensors and not failure.result.hung and not failure.mode.routing_sha256:
+    # Each try at a hang would cost a deadline.
+    can_rerun, scripted = not failure.result.hung, bool(itemised) and declared.kind in ("transport", "combine")
+    if can_rerun and not (scripted and _bytes(header) <= _QUICK_BYTES):
         header = _smaller_run(measured, failure, declared, header)
+    if scripted and _bytes(header) <= MAX_BYTES:
+        batch = importlib.import_module(failure.mode.module).batch(_spec(header, declared))
+        params = {**header.case.params, "exact": batch.exact, "literal": batch.literal}
+        header = header.model_copy(update={"case": replace(header.case, params=params)})
+        shrinker = _Shrinker(measured, failure, declared, header, write_out(batch, header.case.geometry.hidden))
+        # Ranks on other nodes cannot read the candidates.
+        if can_rerun and len(set(measured.runner.cluster.nodes)) == 1:
+            shrinker.shrink()
+        header, tensors = shrinker.header, shrinker.tensors
     measured.runner.cluster.stop_ranks()
     path = write_case(Path(request.out, "cases"), header, tensors)
     return path, header, len(tensors["ranks"]) if tensors else None
+
+
+def _spec(header: Header, declared: Declaration) -> InputSpec:
+    return InputSpec(header.case, header.world, header.seed, declared)
+
+
+def _bytes(header: Header) -> int:
+    """The most that its tensors take, written out."""
+    geometry = header.case.geometry
+    return 4 * header.world * geometry.max_tokens * (geometry.top_k + 1) * geometry.hidden
 
 
 def _alike(result: CaseResult, first: CaseResult) -> bool:
@@ -71,8 +84,10 @@ def _smaller_run(measured: Measurement, failure: FailedCase, declared: Declarati
         tried = [failure.case] if world == plan.world else []
         for tokens in (*counts, plan.geometry.max_tokens):
             geometry = replace(plan.geometry, max_tokens=tokens)
-            setting = CaseBuilder(geometry, world, request.device, declared, mode.routing)
-            listed = importlib.import_module(mode.module).cases(setting)
+            draw = failure.case.draw
+            from_file = (replace(draw, ids=draw.ids and draw.ids[: world * tokens]),) if mode.routing_sha256 else ()
+            builder = CaseBuilder(geometry, world, request.device, declared, mode.routing, from_file)
+            listed = importlib.import_module(mode.module).cases(builder)
             case = next((case for case in listed if case.label == failure.case.label), None)
             ranks = world if plan.on_ranks else None
             if case is None or case in tried or declared.limits.excludes(case.geometry, ranks, request.device):

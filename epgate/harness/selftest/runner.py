@@ -51,7 +51,9 @@ class SelfTest:
             yield stack.enter_context(map_on_clusters(self._test, subjects, clusters))
 
     def _test(self, seeded: SeededSubject, cluster: Cluster) -> SeededResult:
-        plans = Planner(replace(self.request, subjects=[seeded.subject])).plans(cluster)
+        # A gate that the CPU runs only by name is named for its faults.
+        named = [gate.name for gate in GATES if gate.opt_in_on_cpu and gate.name == seeded.gate][:1]
+        plans = Planner(replace(self.request, subjects=[seeded.subject], gates=named)).plans(cluster)
         subject = plans[0].subject
         if subject.declared is None:
             return SeededResult(seeded, unmeasured=subject.crash)
@@ -98,10 +100,12 @@ class SelfTest:
 
 
 def idle_gates(results: Sequence[SeededResult], device: str) -> list[str]:
-    """The gates that caught nothing. Each line of the catalogue counts by itself."""
+    """The gates that caught nothing. Each kind that a gate serves counts by itself."""
     caught = {(gate, result.kind) for result in results if result.seeded.gate for gate in result.failed}
     return [
-        f"{gate.name} ({', '.join(gate.kinds)})"
+        f"{gate.name} ({kind})"
         for gate in GATES
-        if gate.device in (None, device) and not any((gate.name, kind) in caught for kind in gate.kinds)
+        if gate.device in (None, device) and not (gate.opt_in_on_cpu and device == "cpu")
+        for kind in gate.kinds
+        if (gate.name, kind) not in caught
     ]

@@ -175,7 +175,7 @@ def _lines(cells: dict[Where, Cell], receipt: Receipt) -> list[ModeVerdict]:
         ranked = {mode.gate.name for mode in applicable if mode.on_ranks}
         worlds = {where.world for where in cells if where.gate in ranked}
     for mode in applicable:
-        for world in worlds if mode.on_ranks else {where.world for where in cells} & {1}:
+        for world in worlds - {*mode.not_at} if mode.on_ranks else {where.world for where in cells} & {1}:
             key = (world, mode.gate.name, mode.routing)
             lines.setdefault(key, ModeVerdict(*key, "not_measured", None))
     return sorted(lines.values(), key=lambda line: (_ORDER.get(line.gate, len(_ORDER)), line.gate, line.world))

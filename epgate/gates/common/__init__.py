@@ -1,0 +1,1 @@
+"""The questions that several kinds are asked, each written once against `Driver`."""

@@ -1,0 +1,102 @@
+"""Is it right where an offset passes 2^31 and 2^32, in elements and in bytes, and a 32-bit one wraps round?
+
+A tensor past 2^32 elements passes all four limits. With gradients a case stops past 2^31 elements, which is 2^32
+bytes, unless few slots are active: so it fits one GPU of 80 GB. Where memory runs out, nothing is measured.
+"""
+
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.check import NotMeasured
+from epgate.gates.core.context import RankContext, SubjectError
+from epgate.gates.core.driver import batch_of, driver_of, run_case
+from epgate.gates.core.host_memory import free_host_memory
+from epgate.gates.inputs.batch import Batch
+from epgate.gates.inputs.routing import covering_routes, routes_for
+from epgate.gates.inputs.sizes import fitted
+from epgate.subjects.protocols import ceil_div, round_up
+
+WIDE = 4096  # wide rows are fewer, which spares a subject that keeps a table of them
+NARROW = 16
+SPARE_TOKENS = 67  # past the limit
+ACTIVE_EVERY = 257  # tokens, where most slots are inactive
+LOCAL_EXPERTS = 257
+
+
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    driver, world, limits = driver_of(builder.declared.kind), builder.world, builder.declared.limits
+    roles, trains = set(driver.arguments.values()), limits.backward and bool(driver.differentiable)
+
+    def routed(label: str, power: int, top_k: int, hidden: int = WIDE, inner: int = NARROW, **params: Any) -> Case:
+        inner = inner if driver.has_experts else builder.geometry.intermediate
+        sizes = fitted(builder, hidden, inner, top_k * max(world, 2), top_k, 1)
+        width = max(sizes["hidden"], sizes["intermediate"] * driver.has_experts)
+        sizes["max_tokens"] = builder.tokens(ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS)
+        return builder.case(label, sizes=sizes, largest=sizes["max_tokens"] * sizes["top_k"] * width, **params)
+
+    if "ids" in roles and limits.inactive_slots:
+        yield routed("slots x width past 2^32 elements", 32, 32, sparse=True, wants=True)
+    if roles & {"stack", "accumulator"}:
+        sizes = fitted(builder, WIDE, 1, min(LOCAL_EXPERTS * world, limits.max_experts or 2**31), 2, 1)
+        rows_each = ceil_div(2**32, max(sizes["experts"] // world - 1, 1) * sizes["hidden"])
+        halves = 2 if "stack" in roles else 1
+        sizes["intermediate"] = round_up(ceil_div(rows_each, halves), np.lcm(128, limits.intermediate_multiple).item())
+        sizes["max_tokens"] = builder.tokens(ceil_div(sizes["experts"], world * sizes["top_k"]))
+        largest = sizes["experts"] // world * halves * sizes["intermediate"] * sizes["hidden"]
+        yield builder.case("weights past 2^32 elements", sizes=sizes, largest=largest, covering=True, wants=True)
+    yield routed("rows past 2^32 elements", 32, 8)
+    if trains:
+        yield routed("rows past 2^31 elements, backward", 31, 8, wants=True)
+    if driver.has_experts:  # with experts, the gate and up values are twice as many
+        yield routed("activations past 2^32 elements", 31 if "stack" in roles else 32, 8, hidden=NARROW, inner=WIDE)
+
+
+def _batch(spec: InputSpec) -> Batch:
+    """On ranks, the first sends nearly all the tokens and the last receives them."""
+    if spec.case.params.get("covering"):
+        return batch_of(spec, routes=covering_routes(spec))
+    counts = np.ones(spec.world, np.int64)
+    counts[0] = spec.geometry.max_tokens
+    routes = routes_for(spec.routed("hot-expert" if spec.world > 1 else "balanced"), counts)
+    if spec.case.params.get("sparse"):
+        tokens = np.arange(len(routes.ids))
+        routes.ids[(tokens % ACTIVE_EVERY > 0) & (tokens < counts[0] - SPARE_TOKENS // 2)] = -1
+    return batch_of(spec, routes=routes)
+
+
+@contextmanager
+def _within_free_memory(context: RankContext) -> Iterator[None]:
+    """Have an allocation fail on the CPU as it does on a GPU, before the kernel would kill the process."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if context.device.type == "cpu":
+        heavy_ranks = context.world if context.params.get("covering") else min(context.world, 2)
+        most = psutil.Process().memory_info().data + int(0.9 * free_host_memory()) // heavy_ranks
+        if before[0] == resource.RLIM_INFINITY or most < before[0]:
+            resource.setrlimit(resource.RLIMIT_DATA, (most, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    cause = error.cause if isinstance(error, SubjectError) else error
+    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(cause)
+
+
+def run(context: RankContext) -> None:
+    try:
+        with _within_free_memory(context):
+            run_case(context, _batch(context.spec))
+    except Exception as error:
+        if not _out_of_memory(error):
+            raise
+        raise NotMeasured(f"there is too little free memory on {context.device} for {context.case.label}") from None
+    context.notes.add(f"{context.case.label}: the offsets reached {context.params['largest']:,} elements")

@@ -1,0 +1,39 @@
+"""Does the same input give the same bytes, gradients included?"""
+
+from collections.abc import Iterator
+
+from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.context import RankContext
+from epgate.gates.core.driver import Instance, batch_of, driver_of, run_case
+from epgate.gates.core.snapshot import Snapshot
+
+ADVICE = 'If results may vary, declare limits = {"deterministic": False}'
+
+
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    driver, repeats = driver_of(builder.declared.kind), 5 if builder.routing == "balanced" else 2
+    yield builder.case(
+        "twice" if repeats == 2 else f"{repeats} times", None, driver.sizes("rerun", builder), repeats=repeats
+    )
+    yield from driver.own_cases("rerun", builder)
+
+
+def run(context: RankContext) -> None:
+    if "repeats" not in context.params:
+        run_case(context)
+        return
+    instance, batch, check = Instance(context), batch_of(context.spec, "sensitive"), context.check
+    first = instance.call(batch, wants=True).run()
+    stage, kept = first.stage, {name: (result, Snapshot(result)) for name, result in first.results.items()}
+    del first  # all but its results may be gigabytes
+    for check.step in range(1, context.params["repeats"]):
+        if check.step == 4:
+            instance.close()
+            instance = Instance(context)
+        results = instance.call(batch, wants=True).run(oracle=False).results
+        for name in kept.keys() & results.keys():
+            where, what = (stage, "the output") if name == "out" else ("backward", f"the gradient of {name}")
+            check.same(where, f"{what}, on repeating the call,", Snapshot(results[name]), kept[name][1], ADVICE)
+        context.tick()
+    for name, (result, snapshot) in kept.items():
+        check.same(stage, f"the first call's {name}, overwritten by a later call,", Snapshot(result), snapshot)

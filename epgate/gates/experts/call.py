@@ -1,0 +1,160 @@
+"""One call of a subject that runs real experts, forward and backward."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epgate.gates.core.call import Call
+from epgate.gates.core.check import Bounded
+from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, rows_a_chunk
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
+from epgate.gates.experts.reference import Reference
+from epgate.gates.inputs.rows import rows_at
+from epgate.oracles.experts import EXPERT_WEIGHTS, OUT
+
+MAIN_GRAD = "main-grad"
+_BY_TOKEN = {OUT: "the output", "x": "the gradient of x", "weights": "the gradient of the routing weights"}
+# The oracle makes every weight once for each chunk of tokens, so these chunks are large.
+_TOKEN_CHUNKS = {"cpu": 8, "cuda": 2}
+
+
+def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
+    weight.main_grad = accumulator  # type: ignore[attr-defined]
+
+
+def fill_stacks(gate_up: Tensor, down: Tensor, source: ExpertWeights, experts: Ints) -> None:
+    for part in chunks(len(experts), rows_a_chunk(3 * down.shape[1:].numel(), down.device)):
+        gate_up[part], down[part] = source(experts[part], down.device)
+
+
+class ExpertCall(Call[ExpertBatch]):
+    """Microbatches share the expert weights of their first call, whose `judge` compares the summed gradients."""
+
+    stage = "experts"
+
+    def __init__(
+        self, instance: Instance, batch: ExpertBatch, wants: Collection[str] = (), after: "ExpertCall | None" = None
+    ) -> None:
+        super().__init__(instance, batch, wants)
+        self.first: ExpertCall | None = after and (after.first or after)
+        self.summed: list[ExpertBatch] = self.first.summed if self.first else []  # those that went backward
+        self.uses_main_grad = MAIN_GRAD in self.context.declared.features
+        self.main_grads: dict[str, Tensor] = {}  # a gate may set its own
+        self.rigid = False  # weight gradients must be summed in FP32, and so be exact
+        self._stacks: dict[str, Tensor] = {}
+
+    def stages(self) -> list[Callable[[], object]]:
+        return [self._forward]
+
+    def stack(self, name: str) -> Tensor:
+        """One of this rank's expert weights, as the subject gets it."""
+        if self.first:
+            stack = self.first.stack(name)
+            # The first call sees to it that large ones stay unchanged.
+            return self.give(name, lambda: stack, watch=stack.numel() <= CHUNK["cpu"])
+        if not self._stacks:
+            local, hidden, inner = self.instance.local, self.geometry.hidden, self.geometry.intermediate
+            shapes = (len(local), 2 * inner, hidden), (len(local), hidden, inner)
+            self._stacks = {n: self.guarded(n, shape) for n, shape in zip(EXPERT_WEIGHTS, shapes, strict=True)}
+            fill_stacks(self._stacks["w_gate_up"], self._stacks["w_down"], self.batch.experts, local)
+        is_new, stack = name not in self.given, self.give(name, lambda: self._stacks[name])
+        if is_new and self.uses_main_grad and name in self.wants:
+            if name not in self.main_grads:
+                self.main_grads[name] = torch.zeros(stack.shape, dtype=torch.float32, device=self.device)
+            set_main_grad(stack, self.main_grads[name])
+        return stack
+
+    def result_sizes(self, stage: str) -> list[int]:
+        size = len(self.instance.local) * self.geometry.hidden * self.geometry.intermediate
+        fresh = stage == "backward" and not self.uses_main_grad
+        return [*super().result_sizes(stage), *([2 * size, size] if fresh else [])]
+
+    def after_backward(self) -> None:
+        self.summed.append(self.batch)
+        for name in self.wants:
+            if name not in EXPERT_WEIGHTS:
+                self.collect_gradient(name)
+
+    def judge(self, oracle: bool = True) -> None:
+        fresh = [name for name in EXPERT_WEIGHTS if name in self.wants and name not in self.results]
+        found = {name: self.stack_gradient(name) for name in fresh if self.summed and not self.first}
+        self.results |= {name: gradient for name, gradient in found.items() if gradient is not None}
+        super().judge(oracle)
+
+    def stack_gradient(self, name: str) -> Tensor | None:
+        """None, with a mismatch recorded, if there is none."""
+        leaf = self.given[name]
+        if self.uses_main_grad:
+            twice = f'{name} got a .grad, though the subject declares "{MAIN_GRAD}"; a trainer would count it twice'
+            self.check.that("backward", leaf.grad is None, twice)
+            got, what = getattr(leaf, "main_grad", None), f"{name}.main_grad"
+            replaced = f"{what} was replaced; the optimizer still holds the old buffer"
+            self.check.that("backward", got is self.main_grads[name], replaced)
+            return got if self.check.tensor("backward", what, got, leaf.shape, torch.float32) else None
+        grad, leaf.grad = leaf.grad, None
+        if grad is None:
+            self.check.fail("backward", f"{name} got no gradient; experts with no rows must get zeros, not none")
+            return None
+        return self.keep("backward", f"the gradient of {name}", grad)
+
+    def compare(self) -> None:
+        reference = Reference([self.batch], self.geometry, self.device)
+        sound = np.flatnonzero(~np.isin(self.tokens, self.batch.spoilt_tokens))
+        names = [name for name in _BY_TOKEN if name in self.results]
+        reference.confirm(self.check, names, self.tokens[sound])
+        step = _TOKEN_CHUNKS[self.device.type] * rows_a_chunk(self.geometry.hidden, self.device)
+        for name in names:
+            stage, where = (
+                self.stage if name == OUT else "backward",
+                self.at_slot if name == "weights" else self.at_token,
+            )
+            got, expect = self.results[name], partial(self._expect, reference, name, self.tokens, False)
+            among = sound if len(sound) < len(self.tokens) else None
+            self.check.output(got if among is None else got[sound])
+            self.check.rows(stage, _BY_TOKEN[name], got, expect, where, among=among, step=step, confirm=False)
+            if among is not None and name != "weights":
+                self._require_nan(stage, name)
+        if len(self.summed) > 1:
+            reference = Reference(self.summed, self.geometry, self.device)
+        for name in EXPERT_WEIGHTS:
+            if name in self.results:
+                self._compare_stack(reference, name)
+
+    def _forward(self) -> None:
+        arguments = self.routing() | {name: self.stack(name) for name in EXPERT_WEIGHTS}
+        self.set_output(self.invoke("experts", self.subject.forward, **arguments))
+
+    @staticmethod
+    def _expect(reference: Reference, name: str, numbers: Ints, rigid: bool, at: Ints, device: torch.device) -> Bounded:
+        return reference.expect(name, numbers[at], rigid)
+
+    def _compare_stack(self, reference: Reference, name: str) -> None:
+        local, got = self.instance.local, self.results[name]
+        rows = sum(batch.routes.rows_by_expert(self.geometry.experts) for batch in self.summed)
+
+        def where(at: tuple[int, ...]) -> str:
+            part, (column, channel) = "", at[1:]
+            if name == "w_gate_up":
+                (half, channel), column = divmod(at[1], self.geometry.intermediate), at[2]
+                part = ("gate ", "up ")[half]
+            expert = local[at[0]]
+            return f"expert {expert} ({np.asarray(rows)[expert]} rows), {part}channel {channel}, column {column}"
+
+        sound = np.flatnonzero(~np.isin(local, self.batch.spoilt_experts))
+        among = sound if len(sound) < len(local) else None
+        self.check.output(got if among is None else got[sound])
+        what = f"what was added to {name}.main_grad" if self.uses_main_grad else f"the gradient of {name}"
+        expect = partial(self._expect, reference, name, local, self.rigid)
+        self.check.rows("backward", what, got, expect, where, among=among, confirm=False)
+
+    def _require_nan(self, stage: str, name: str) -> None:
+        """An overflow that is turned back into a number would go unseen by the trainer."""
+        routed = rows_at(self.batch.x, self.tokens, CPU)[:, 0].isnan().numpy() & (self.ids >= 0).any(axis=1)
+        hidden = int((~self.results[name].detach()[np.flatnonzero(routed)].isnan()).sum())
+        self.check.that(
+            stage, not hidden, f"for NaN tokens, {_BY_TOKEN[name]} holds {hidden} numbers, expected only NaN"
+        )

@@ -1,0 +1,1 @@
+"""Routings, values and sizes that the gates of every kind draw on."""

@@ -1,0 +1,1 @@
+"""The driver for transports, and the gates that only they go through."""
