@@ -352,7 +352,7 @@ def _unresolved(
         if not results:
             continue
         said = f"an earlier version failed at {describe_size(receipt)} (in {source}), and that was not measured again"
-        if not is_untouched(stale[id(receipt)], current):
+        if not is_untouched(stale[id(receipt)], basis):
             notes.append(said)
             continue
         for result in results:

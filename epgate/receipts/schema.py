@@ -86,6 +86,9 @@ class Library(Record):
     version: str
     sha256: Sha256 = Field(description="Of all its installed files, binaries included.")
     tag: str | None = Field(default=None, description="The Python and platform that its wheel was built for.")
+    folder: str | None = Field(
+        default=None, description="From the subject's own folder, where the subject put this one on the import path."
+    )
     modules: tuple[str, ...] = Field(default=(), description="One that was imported, for each of its packages.")
     objects: tuple[str, ...] = Field(default=(), description="The names of its shared objects that were loaded.")
 
@@ -103,6 +106,7 @@ class Code(Record):
         default=(), description="Where an import looked, without a suffix. A new module there would change what runs."
     )
     absent: tuple[str, ...] = Field(default=(), description="Modules that it tried to import, and that were not there.")
+    present: tuple[Place, ...] = Field(default=(), description="Files of which it asked only whether they exist.")
     missing: tuple[Place, ...] = Field(default=(), description="Files that it looked for, and that were not there.")
     listings: tuple[Listing, ...] = ()
     variables: tuple[Variable, ...] = ()

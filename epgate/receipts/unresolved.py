@@ -11,12 +11,12 @@ from epgate.receipts.requirement import Evidence, routing_of
 from epgate.receipts.schema import Code, Receipt, Result
 
 
-def is_untouched(failed: Evidence, current: Sequence[Evidence]) -> bool:
-    """Whether the current receipts leave the failing code untried.
+def is_untouched(failed: Evidence, basis: Sequence[Evidence]) -> bool:
+    """Whether the receipts that would admit the subject leave the failing code untried.
 
     They do if one would have been just as fresh for that code, or if that code has a file that none of them used.
     """
-    codes = {item.receipt.subject.code for item in current}
+    codes = {item.receipt.subject.code for item in basis}
     then = _digests(failed.receipt.subject.code)
     used = {file.path for code in codes for file in code.files}
     alike = (all(then.get(name, digest) == digest for name, digest in _digests(code).items()) for code in codes)

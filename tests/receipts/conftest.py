@@ -2,7 +2,10 @@
 
 import functools
 import json
-from dataclasses import dataclass
+import os
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from epgate.harness.commands.verify import verify
 from epgate.harness.errors import UsageError
 from epgate.harness.provenance.code import bind
 from epgate.harness.provenance.digests import sha256_of
+from epgate.harness.provenance.interposer import preloading
 from epgate.harness.provenance.spec import parse
 from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.run.signing import open_signer
@@ -24,6 +28,17 @@ from epgate.receipts.schema import Receipt
 GEOMETRY = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
 SETTING = {"device": "cpu", "backend": "gloo", "topology": "cpu-processes", "geometry": GEOMETRY}
 suite = functools.cache(suite_digest)
+RANK = """
+import json, sys
+from epgate.harness.provenance.interposer import preloading
+from epgate.harness.provenance.spec import SubjectSpec, load
+from epgate.harness.provenance.tracer import Tracer
+tracer = Tracer()
+subject = load(SubjectSpec(**json.loads(sys.argv[1])))
+seen = tracer.drain()
+value = subject().work()
+print(json.dumps([value, seen + tracer.drain(), tracer.drain()]))
+"""
 
 
 @dataclass
@@ -43,6 +58,7 @@ class Project:
         self.out.mkdir()
         (folder / "mine.py").write_text("import helper\n\n\nclass Mine:\n    kind = 'transport'\n")
         (folder / "helper.py").write_text("SCALE = 1\n")
+        self.spec = parse("mine.py:Mine", folder)
         self.signing = self.key("ci")
 
     def key(self, name):
@@ -53,8 +69,7 @@ class Project:
 
     def receipt(self, world=8, *, only=None, change=None, subject=None, setting=None, seen=(), **fields):
         """All modes pass. `only` keeps some; `change` maps a gate, or a gate and routing, to other fields."""
-        spec = parse("mine.py:Mine", self.folder)
-        helper = str(self.folder / "helper.py")
+        spec, helper = self.spec, str(self.folder / "helper.py")
         code = bind(spec, [["module", helper, sha256_of(helper), "helper"], *seen])
         subject = {"name": spec.name, "kind": "transport", "limits": {}, "features": (), "code": code} | (subject or {})
         setting = SETTING | {"world": world} | (setting or {})
@@ -115,3 +130,31 @@ def project(tmp_path, capsys, monkeypatch):
 @pytest.fixture(scope="session")
 def repository():
     return Path(__file__).parents[2]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    return write
+
+
+@pytest.fixture
+def trace(tmp_path, repository):
+    def trace(text, path=(), preload=True, **variables):
+        spec = parse(text, tmp_path)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [repository, *path]))} | variables
+        environment = preloading(environment) if preload else environment
+        command = [sys.executable, "-P", "-c", RANK, json.dumps(asdict(spec))]
+        done = subprocess.run(
+            command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        value, seen, again = json.loads(done.stdout)
+        assert again == []
+        return value, seen, spec
+
+    return trace

@@ -285,6 +285,46 @@ def test_changed_code_is_stale(project, edit, why):
     assert (said.code, f"stale: {why}" in said.text) == (3, True)
 
 
+@pytest.mark.parametrize("remeasured", [False, True])
+def test_a_stale_failure_holds_back_passes_that_never_ran_its_code(project, remeasured):
+    (large := project.folder / "large.py").write_text("SCALE = 2\n")
+    at_240 = {"geometry": project.receipt().setting.geometry.model_dump() | {"max_tokens": 240}}
+
+    def measure_large(**more):
+        project.measure(setting=at_240, seen=[["module", str(large), sha256_of(large), "large"]], **more)
+
+    project.measure()
+    measure_large(change={("delivery", "skewed"): FAIL})
+    (project.folder / ("helper.py" if remeasured else "large.py")).write_text("SCALE = 2  # a comment\n")
+    project.measure()
+    said = project.verify(as_json=True)
+    assert (said.code, "--gate delivery --routing skewed --tokens 240" in " ".join(*commands(said))) == (3, True)
+    assert [project.verify(f"world = 8\n{rule}").code for rule in ("tokens = 24", 'gates = "rerun"')] == [0, 0]
+    measure_large(only=lambda mode: mode.routing == "balanced")
+    assert project.verify().code == 3
+    measure_large(only=lambda mode: mode.routing == "skewed")
+    assert project.verify().code == 0
+
+
+def test_a_stale_failure_in_code_that_has_since_passed_at_another_size_is_noted(project):
+    project.measure(setting={"geometry": OLMOE}, change={"delivery": FAIL})
+    (project.folder / "helper.py").write_text("SCALE = 2\n")
+    project.measure()
+    said = project.verify()
+    assert (said.code, "Note: an earlier version failed at 24 tokens a rank, H=2048" in said.text) == (0, True)
+
+
+def test_runs_under_other_variables_do_not_add_up(project):
+    steered = [["variable", "NCCL_*"]]
+    project.measure(8, seen=steered)
+    project.measure(16, seen=[*steered, ["variable", "NCCL_P2P_DISABLE", "1"]])
+    assert project.verify("").code == 3
+    said = project.verify("world = 16")
+    assert (said.code, "NCCL_P2P_DISABLE=1" in said.text) == (0, True)
+    project.measure(16, seen=[*steered, ["variable", "ASKED_ONLY_HERE"]])
+    assert project.verify("").code == 0
+
+
 def test_another_class_of_the_same_file_is_not_admitted(project):
     project.measure()
     policy = project.policy()

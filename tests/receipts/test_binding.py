@@ -1,13 +1,11 @@
 """Which code a receipt binds. Each subject is loaded in a process of its own, as in a run."""
 
-import json
 import os
 import py_compile
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
 
 import pytest
 
@@ -17,45 +15,9 @@ from epgate.harness.provenance.git import git_state
 from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.spec import parse
 
-RANK = """
-import json, sys
-from epgate.harness.provenance.spec import SubjectSpec, load
-from epgate.harness.provenance.tracer import Tracer
-tracer = Tracer()
-subject = load(SubjectSpec(**json.loads(sys.argv[1])))
-seen = tracer.drain()
-value = subject().work()
-print(json.dumps([value, seen + tracer.drain(), tracer.drain()]))
-"""
-
 
 def subject(body, top=""):
     return f"{top}\nclass S:\n    def work(self):\n" + "".join(f"        {line}\n" for line in body.split("\n"))
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-
-    return write
-
-
-@pytest.fixture
-def trace(tmp_path, repository):
-    def trace(text, path=()):
-        spec = parse(text, tmp_path)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [repository, *path]))}
-        command = [sys.executable, "-P", "-c", RANK, json.dumps(asdict(spec))]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60, check=False)
-        assert done.returncode == 0, done.stderr
-        value, seen, again = json.loads(done.stdout)
-        assert again == []
-        return value, seen, spec
-
-    return trace
 
 
 def paths(spec, seen):

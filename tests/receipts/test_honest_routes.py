@@ -97,7 +97,7 @@ class Team:
     """A checkout with a policy, a home and a folder of installed packages."""
 
     def __init__(self, top, repository):
-        self.top, self.folder, self.home, self.site = top, top / "project", top / "home", top / "env/site-packages"
+        self.top, self.folder, self.home, self.site = top, top / "work/project", top / "home", top / "env/site-packages"
         self.site.mkdir(parents=True)
         self.home.mkdir()
         self.repository, self.options, self.path = repository, {}, []
@@ -204,7 +204,7 @@ def measured(tmp_path_factory, repository):
 
     team.write({"../a/edited.py": "SCALE = 1\n", "../b/edited.py": "SCALE = 2\n"})
     team.write({team.site / "sitecustomize.py": "import __editable___finder\n"})
-    team.write({team.site / "__editable___finder.py": EDITABLE.format(str(team.top / "a/edited.py"))})
+    team.write({team.site / "__editable___finder.py": EDITABLE.format(str(team.top / "work/a/edited.py"))})
 
     hub = team.home / ".cache/torch/hub/team_kernels_main"
     team.write({hub / "hubconf.py": "from scaling import scale\n", hub / "scaling.py": "def scale():\n    return 1\n"})
@@ -235,11 +235,14 @@ def built(tmp_path_factory, repository):
     [
         ("inc/k.h", "inc/k.h has changed"),
         ("src/k.c", "src/k.c has changed"),
-        ("../env/site-packages/vendor/lib/libcomm.so", "files of vendor_comm 1.0 differ"),
-        ("../env/site-packages/sgl_deep_ep-1.2.1-py3.11.egg/deep_ep/__init__.py", "files of sgl-deep-ep 1.2.1 differ"),
-        ("../home/.cache/torch/hub/team_kernels_main/scaling.py", "scaling.py has changed"),
+        ("../../env/site-packages/vendor/lib/libcomm.so", "files of vendor_comm 1.0 differ"),
+        (
+            "../../env/site-packages/sgl_deep_ep-1.2.1-py3.11.egg/deep_ep/__init__.py",
+            "files of sgl-deep-ep 1.2.1 differ",
+        ),
+        ("../../home/.cache/torch/hub/team_kernels_main/scaling.py", "scaling.py has changed"),
         ("tuning.json", "tuning.json has changed"),
-        ("../tables/h100.json", "h100.json has changed"),
+        ("../../tables/h100.json", "h100.json has changed"),
     ],
     ids=["header", "make", "linked wheel", "egg", "torch.hub", "table", "table by option"],
 )
@@ -250,12 +253,12 @@ def test_a_change_to_anything_that_the_ranks_used_is_stale(measured, file, why):
 
 def test_a_development_checkout_on_the_import_path_is_judged_in_place_of_the_library(measured):
     measured.write({"../dev/fastmoe/__init__.py": "SCALE = 2\n"})
-    assert measured.refuses(measured.verify(path=[measured.top / "dev"]), "another copy"), measured.said
+    assert measured.refuses(measured.verify(path=[measured.top / "work/dev"]), "another copy"), measured.said
 
 
 def test_an_editable_install_that_points_at_another_worktree_is_stale(measured):
     with measured.changed(
-        {measured.site / "__editable___finder.py": EDITABLE.format(str(measured.top / "b/edited.py"))}
+        {measured.site / "__editable___finder.py": EDITABLE.format(str(measured.top / "work/b/edited.py"))}
     ):
         assert measured.refuses(measured.verify(), "edited.py has changed"), measured.said
 
@@ -269,7 +272,7 @@ def test_an_egg_is_pinned_by_the_name_that_it_is_imported_by_and_the_guard_admit
 def test_another_checkout_on_a_machine_with_no_libraries_verifies_and_says_what_it_could_not_check(measured):
     other = copy.copy(measured)
     other.move("made.so", "*.o")
-    other.site, other.path = other.top / "nothing", [other.top / "a"]
+    other.site, other.path = other.top / "nothing", [other.top / "work/a"]
     assert other.verify() == 0, other.said
     assert all(name in other.said for name in ("vendor_comm 1.0 is not", "scaling.py is not", "made.so", "torch"))
     assert measured.top.name not in measured.signed()
@@ -304,7 +307,7 @@ def test_a_library_that_is_installed_again_during_the_run_voids_it(team):
     script = (
         f"until [ -e asked ]; do sleep 0.05; done; echo 'SCALE = 2' > '{team.site}/fastmoe/__init__.py'; touch done"
     )
-    with subprocess.Popen(["sh", "-c", script], cwd=team.top) as installer:
+    with subprocess.Popen(["sh", "-c", script], cwd=team.folder.parent) as installer:
         try:
             team.run(expect=3)
         finally:

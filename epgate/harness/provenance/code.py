@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.events import LeftOut, LibraryUse, Mark, Use
 from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.naming import FileNaming, is_system
-from epgate.harness.provenance.places import find_module, home, module_files
+from epgate.harness.provenance.places import find_module, home, module_files, site_of
 from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import Check, Code, Library, Listing, Place, SourceFile, Unbound, Variable
 
-_INTERMEDIATE = re.compile(r".*\.(o|d|lock)|\.ninja_\w+|build\.ninja|lock")
+_BOOKKEEPING = re.compile(r"\.ninja_\w+|build\.ninja|lock|.*\.so\.lock")
 _COMPILER = re.compile(r"(.+)/bin/([\w-]+-)?(gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
 _MOST_NAMES = 24
 
@@ -81,6 +81,7 @@ class _Binding:
         files = {file for files in self._bound.values() for file in files}
         asked = {name for folder, name in self._events["lookup"] if not folder} - sys.stdlib_module_names
         asked -= {use.module for some in uses.values() for use in some}
+        asked -= {module.partition(".")[0] for library in libraries for module in library.modules}
         return Code(
             files=(
                 SourceFile(origin=own.origin, path=own.path, sha256=own_digest),
@@ -90,6 +91,7 @@ class _Binding:
             entry=spec.entry,
             lookups=_ordered(self._lookups()),
             absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
+            present=_ordered(self._present(uses)),
             missing=_ordered(self._missing()),
             listings=tuple(self._listings()),
             variables=tuple(self._variables()),
@@ -97,7 +99,7 @@ class _Binding:
         )
 
     def _changed(self, what: str) -> CodeChanged:
-        return CodeChanged(f"{what} changed while {self._spec.name} was being measured")
+        return CodeChanged(f"{what} changed while {self._spec.name} was being measured, or differs between nodes")
 
     def _file(self, uses: list[Use]) -> dict[str, str]:
         """Bind one file, or say why not. Returns the inputs of the earlier run that made it, which are bound for it."""
@@ -117,10 +119,12 @@ class _Binding:
         made = name in self._made or (not earlier and naming.is_temporary(path))
         inputs = products.inputs_of(name, now) if now and (unchanged or made) else None
         current = inputs is not None and all(sha256_if_there(file) == digest for file, digest in inputs.items())
-        managed = is_system(name) or naming.in_cache(path) or any(use.has(Mark.DEPENDENCY) for use in uses)
+        managed = (
+            is_system(name, self._spec.file) or naming.in_cache(path) or any(use.has(Mark.DEPENDENCY) for use in uses)
+        )
         if mapped and (made or current or managed):
             self._add(uses, "guard")
-        elif _INTERMEDIATE.fullmatch(path.name) and (by_programs or "ninja" in path.name or "lock" in path.name):
+        elif _BOOKKEEPING.fullmatch(path.name) or (by_programs and _is_intermediate(path)):
             self._unbound[LeftOut.COMPILED].add(f"*{path.suffix}" if path.suffix else path.name)
         elif made and inputs is None and earlier and all(use.sha256 == now for use in earlier):
             self._add(earlier, "if-present")  # an input, which the run wrote back as it was
@@ -184,11 +188,19 @@ class _Binding:
                 version=version,
                 sha256=digest,
                 tag=tags[name, version, digest],
+                folder=self._vendored(uses),
                 modules=tuple(sorted({use.module for use in uses} - {""})),
                 objects=tuple(sorted({os.path.basename(use.path) for use in uses if Mark.MAPPED in use.marks})),
             )
             for (name, version, digest), uses in sorted(copies.items())
         )
+
+    def _vendored(self, uses: list[LibraryUse]) -> str | None:
+        """The folder of the project that the subject itself took this library from, if it did."""
+        site = Path(site_of(uses[0].path) or "/")
+        if not self._naming.in_project(site) or any(Mark.ON_PATH in use.marks.split() for use in uses):
+            return None
+        return _text(os.path.relpath(site, self._naming.folder)) if any(use.module for use in uses) else None
 
     def _lookups(self) -> Iterator[Place]:
         spec = self._spec
@@ -202,11 +214,22 @@ class _Binding:
             if place.origin == "subject" and known:
                 yield place
 
+    def _present(self, used: Collection[str]) -> Iterator[Place]:
+        """That such a file exists may be all that the subject asks."""
+        for (name,) in self._events["present"]:
+            path, digest = Path(name), sha256_if_there(name)
+            if name in used or name in self._made or name == self._spec.file or self._naming.in_cache(path):
+                continue
+            if self._naming.in_project(path) and digest and products.inputs_of(name, digest) is None:
+                yield self._naming.place(Use("file", name, ""))
+
     def _missing(self) -> Iterator[Place]:
         for (name,) in self._events["missing"]:
             path, installed = Path(name), home(name) == "library"
             passing = name in self._made or self._naming.in_cache(path) or self._naming.is_temporary(path)
-            if not (passing or os.path.lexists(name) or is_system(name) or self._naming.keyed_cache(path)):
+            if not (
+                passing or os.path.lexists(name) or is_system(name, self._spec.file) or self._naming.keyed_cache(path)
+            ):
                 place = self._naming.place(Use("file", name, "", marks=Mark.INSTALLED if installed else ""))
                 yield place.model_copy(update={"path": _text(place.path)})
 
@@ -230,6 +253,13 @@ class _Binding:
                     values[name].append(value[0] if value else None)
         for name, (given, *others) in sorted(values.items()):
             yield Variable(name=name, value=given, set_to=tuple(dict.fromkeys(v for v in others if v != given)))
+
+
+def _is_intermediate(path: Path) -> bool:
+    in_build_folder = (
+        os.path.exists(f"{p}/CMakeCache.txt") and not os.path.exists(f"{p}/CMakeLists.txt") for p in path.parents
+    )
+    return path.suffix in (".o", ".d") or "CMakeFiles" in path.parts or any(in_build_folder)
 
 
 def _ordered(places: Iterable[Place]) -> tuple[Place, ...]:

@@ -6,7 +6,7 @@
 | `library`, as `LibraryUse` | Used a file of this library, with the library's digest at that moment |
 | `began NANOSECONDS` | Ran in a rank that began then |
 | `made PATH` | Wrote this file |
-| `missing PATH` | Looked for a file, and found none |
+| `present PATH`, `missing PATH` | Asked whether a file exists |
 | `listed FOLDER` | Listed a folder |
 | `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
 | `started PATH` | Ran this program |

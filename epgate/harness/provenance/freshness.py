@@ -60,7 +60,7 @@ class Checkout:
         self._compare = functools.cache(self._comparison)
         self._digest = functools.cache(sha256_if_there)
         self._objects = Linker().new()
-        self._libraries = LibraryCopies(self._entries, self._objects, running=running is not None)
+        self._libraries = LibraryCopies(self._own.parent, self._entries, self._objects, running=running is not None)
 
     def is_about(self, receipt: Receipt) -> bool:
         """The same class in a file of the same name, wherever that was and however it was named to `run`."""
@@ -110,6 +110,10 @@ class Checkout:
                 yield from self._file_differences(file, path)
             elif file.check == "if-present" or (self._may_be_elsewhere(file) and not self._running):
                 unchecked.append(f"{_shown(file)} is not here, so it was not checked here")
+                if self._running and file.module and file.module not in sys.modules:
+                    doubts.append(
+                        f"{_shown(file)} is not here yet, so what takes its place will not have been compared"
+                    )
             else:
                 yield f"{_shown(file)} {'is not on the import path' if file.origin == 'path' else 'is gone'}"
         yield from self._new_files(code, located)
@@ -124,7 +128,7 @@ class Checkout:
                 yield f"it was measured without {name}, which it would import here"
         yield from self._built_differences(built)
         yield from filter(None, [variables.difference(code.variables, os.environ, self._running.ignored_variables)])
-        loaded = LoadedCode(located, self._running.subject, self._spec, self._objects)
+        loaded = LoadedCode(located, code.files, self._running.subject, self._spec, self._objects)
         yield from loaded.differences()
         doubts += loaded.doubts
 
@@ -142,6 +146,9 @@ class Checkout:
             for path in module_files(Path(os.path.normpath(self._own.parent / place.path)))[:1]:
                 if path not in located:
                     yield f"{os.path.relpath(path, self._own.parent)} is new, and would be imported"
+        for place in code.present:
+            if not ((found := self._at(place)) and found.exists()):
+                yield f"{place.path} is gone"
         for place in code.missing:
             # What else lies on the verifier's machine says nothing of where the subject will run.
             if (

@@ -14,10 +14,11 @@ from epgate.receipts.schema import Library
 
 
 class LibraryCopies:
-    """`entries` is the import path, and `objects` are the shared objects that this process has loaded."""
+    """`folder` is the subject's, `entries` is the import path, and `objects` are this process's shared objects."""
 
-    def __init__(self, entries: Sequence[str], objects: Sequence[str], *, running: bool) -> None:
+    def __init__(self, folder: Path, entries: Sequence[str], objects: Sequence[str], *, running: bool) -> None:
         self._entries, self._objects, self._running = entries, objects, running
+        self._folder = folder
         self._installations = Installations()
         self._named = functools.cache(self._installations.named)
         self._compare = functools.cache(self._comparison)
@@ -56,15 +57,16 @@ class LibraryCopies:
 
     def _files(self, library: Library, named: Installation | None) -> Iterator[tuple[str, str]]:
         """For each of its modules and shared objects, the file that is used here, if that can be told."""
+        vendored = [os.path.normpath(self._folder / library.folder)] if library.folder else []
         for module in library.modules or (() if library.objects else _packages(library, named)):
             loaded = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") if self._running else None
-            if file := loaded if isinstance(loaded, str) else find_module(module, self._entries):
+            if file := loaded if isinstance(loaded, str) else find_module(module, [*vendored, *self._entries]):
                 yield module, str(file)
         folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
         for name in library.objects:
             if not name.startswith("lib"):
                 continue  # an extension module, which is found through its package
-            mapped = [path for path in self._objects if os.path.basename(path) == name]
+            mapped = [path for path in self._objects if os.path.basename(path).split(".so")[0] == name.split(".so")[0]]
             # Only where it runs does the linker's search path count. A system folder there is usually outranked.
             searched = (absolute(os.path.join(folder, name)) for folder in folders if self._running)
             found = mapped or [path for path in searched if os.path.isfile(path) and not path.startswith("/usr/")][:1]

@@ -15,6 +15,7 @@ from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.libraries import Installation
 from epgate.harness.provenance.linker import replaced_objects
 from epgate.harness.provenance.module_source import ModuleSource, rebound_names
+from epgate.harness.provenance.places import home
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import SourceFile
 
@@ -23,13 +24,18 @@ _START_UP = 0.02  # seconds before which no interpreter has imported anything
 
 
 class LoadedCode:
-    """`files` are the bound ones, where they lie here. `objects` are this process's shared objects."""
+    """`files` are those of the `bound` ones that lie here. `objects` are this process's shared objects."""
 
     def __init__(
-        self, files: Mapping[Path, SourceFile], subject: type | None, spec: SubjectSpec, objects: Sequence[str]
+        self,
+        files: Mapping[Path, SourceFile],
+        bound: Sequence[SourceFile],
+        subject: type | None,
+        spec: SubjectSpec,
+        objects: Sequence[str],
     ) -> None:
         self._files = {os.path.realpath(path): file for path, file in files.items()}
-        self._by_name = {file.module: file for file in files.values() if file.module}
+        self._by_name = {file.module: file for file in bound if file.module and file.check != "guard"}
         self._own = next(iter(files.values()))
         self._subject, self._spec, self._objects = subject, spec, objects
         self.doubts: list[str] = []
@@ -51,8 +57,8 @@ class LoadedCode:
                     yield f"this process has loaded other code than {file.path} holds ({what})"
         if names := ", ".join(os.path.basename(path) for path in edited):
             self.doubts.append(
-                f"{names} was written after this process began. Its functions and constants are the loaded ones, "
-                "but its other statements cannot be compared"
+                f"Written after this process began: {names}. The loaded functions and constants match, "
+                "but other top-level statements cannot be compared"
             )
 
     def _object_differences(self) -> Iterator[str]:
@@ -61,7 +67,8 @@ class LoadedCode:
             yield f"{self._files[path].path} was replaced after this process loaded it"
         for name in sorted({os.path.basename(file.path) for file in bound}):
             digests = {file.sha256 for file in bound if os.path.basename(file.path) == name}
-            copies = {sha256_if_there(path) for path in self._objects if os.path.basename(path) == name}
+            paths = (path for path in self._objects if os.path.basename(path) == name)
+            copies = {sha256_if_there(path) for path in paths if home(path) != "library"}
             if copies and not copies & digests:
                 yield f"this process loaded another {name} than the one that was measured"
 

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from epgate.harness.provenance.places import home
@@ -155,7 +155,9 @@ class _Statements:
     def _bindings(self, statement: ast.stmt, owner: type | None) -> Iterator[tuple[str, object]]:
         match statement:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                yield name, self._value(value, owner)
+                # A metaclass may gather a table from the bases.
+                gathered = owner and type(owner) is not type and isinstance(value, ast.Tuple | ast.List | ast.Dict)
+                yield name, _UNKNOWN if gathered else self._value(value, owner)
             case ast.FunctionDef(name) | ast.ClassDef(name):
                 yield name, _UNKNOWN
             case ast.Import(aliases) if self._thorough:
@@ -219,7 +221,7 @@ class _Missing:
 
 def _same(found: object, expected: object) -> bool:
     """False only where it is sure. A metaclass or a decorator may turn a value into one of another type."""
-    if expected is _UNKNOWN or found is expected:
+    if expected is _UNKNOWN or found is expected or (type(found) is BuiltinFunctionType and found == expected):
         return True
     if isinstance(expected, _Missing):
         return False
@@ -231,7 +233,9 @@ def _same(found: object, expected: object) -> bool:
         return len(found) == len(expected) and all(map(_same, found, expected))
     if isinstance(found, dict) and isinstance(expected, dict):
         return found.keys() == expected.keys() and all(_same(found[key], expected[key]) for key in found)
-    return not (isinstance(found, FunctionType | ModuleType | type) or type(found).__name__ == "dtype")
+    return not (
+        isinstance(found, FunctionType | BuiltinFunctionType | ModuleType | type) or type(found).__name__ == "dtype"
+    )
 
 
 def _stored(body: Iterable[ast.AST]) -> Iterator[str]:

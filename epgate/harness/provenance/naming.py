@@ -18,14 +18,15 @@ from epgate.receipts.schema import Place
 STEERED = re.compile(r"(lib)?(nccl|nvshmem|cublas)")
 
 _SYSTEM = re.compile(
-    r"/(s?bin|lib\w*|run|proc|sys|dev|var/(lib|run|cache)|usr/(s?bin|lib\w*|include|share|x86_64[\w-]*|aarch64[\w-]*))/"
+    r"/(s?bin|lib\w*|proc|sys|dev|usr/(s?bin|lib\w*|include|share|x86_64[\w-]*|aarch64[\w-]*))/"
+    r"|/(run|var/(run|lib|cache))/(nvidia[\w-]*|systemd|udev|nscd|sss|dbus|dpkg|rpm|ldconfig|fontconfig|secrets)/"
     r"|/(usr/local|opt)/(cuda|nvidia|rocm)[\w.-]*/|/usr/local/s?bin/|.*/lib(cuda\.so|nvidia-)"
     r"|/etc/([^/]+$|(ssl|pki|alternatives|fonts|libibverbs\.d|libnl[\w-]*|ld\.so\.conf\.d|nvidia[\w-]*)/)"
 )
 _PYTHON = tuple(
     os.path.join(prefix, folder) + os.sep
     for prefix in {sys.prefix, sys.base_prefix} - {"/usr/local"}
-    for folder in ("bin", "lib", "include", "share", "ssl")
+    for folder in ("bin", "lib", *(("include", "share", "ssl") if prefix == sys.base_prefix else ()))
 ) + tuple(f"/usr/local/{folder}/python" for folder in ("include", "lib"))
 # Compilers that name what they cache after its sources, which are bound.
 _KEYED_CACHE = re.compile(
@@ -41,7 +42,14 @@ _TEMPORARY = re.compile(r"tmp[a-z0-9_]{8}(\.\w+)?")
 _NO_ANCHOR = ("HOME", "PWD", "OLDPWD", "PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "TMPDIR", "TMP", "TEMP")
 
 
-def is_system(path: str) -> bool:
+def is_system(path: str, subject: str) -> bool:
+    """`subject` is the subject's own file. A project may be deployed among the system's folders, as /usr/lib/app."""
+    if _is_system(subject) and site_of(subject) is None:
+        return _is_system(path) and not Path(path).is_relative_to(Path(*Path(subject).parent.parts[:4]))
+    return _is_system(path)
+
+
+def _is_system(path: str) -> bool:
     return (bool(_SYSTEM.match(path)) and not path.startswith("/dev/shm/")) or path.startswith(_PYTHON)
 
 

@@ -24,7 +24,9 @@ _PATH = re.compile(
 
 def is_secret(name: str, value: str) -> bool:
     """Whether an environment variable looks like a credential."""
-    return bool(_SECRET_NAME.search(name) or _SECRET.search(value))
+    # MoE code has keys and tokens of its own, such as TUNING_KEY=h100, and no credential is that short.
+    short = len(value) < 12 and not re.search(r"SECRET|PASS|PIN$", name, re.IGNORECASE)
+    return bool((_SECRET_NAME.search(name) and not short) or _SECRET.search(value))
 
 
 def scrub(text: str) -> str:

@@ -89,7 +89,7 @@ def _file_of(cls: type) -> str | None:
 
 def load(spec: SubjectSpec) -> type:
     """Import the subject's class. This runs its code, so only a rank may call it."""
-    sys.audit("epgate.load")  # from here on, the tracer takes what happens to be the subject's doing
+    sys.audit("epgate.load", spec.file)  # tells the tracer that the subject's doings begin
     importlib.invalidate_caches()
     if spec.module and not spec.module.startswith("epgate."):
         sys.path.insert(0, spec.base)

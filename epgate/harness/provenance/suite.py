@@ -19,6 +19,7 @@ OUTSIDE = {
     "harness/errors.py": "exit codes",
     "harness/inputs/project.py": "it makes a request, which a receipt records",
     "harness/identify/*": "it writes no receipt",
+    "harness/pytest_*": "it makes a request, and shows results",
     "harness/selftest/*": "it writes no receipt",
 }
 INSIDE = ("subjects/declaration.py", "subjects/protocols.py", "receipts/verdict.py")

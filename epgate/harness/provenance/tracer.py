@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
+import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +34,8 @@ _FOUNDATIONS = {
 }
 # Every environment has its own version of these, and they compute nothing.
 _PACKAGING = {"setuptools", "_distutils_hack", "pkg_resources", "packaging", "pip", "wheel"}
-_NOT_FILES = re.compile(r"/(proc|sys|dev(?!/shm/))/|.*/(\.git|epgate-(host-)?[a-z0-9_]{8})/")
+_NO_INPUT = re.compile(r"/(proc|sys|dev(?!/shm/))/|.*/\.git(/|$)")
+_SCRATCH = re.compile(rf"{re.escape(tempfile.gettempdir())}/epgate-(host-)?[a-z0-9_]{{8}}/")
 _BUILDERS = re.compile(r"(.*-)?(g?make|ninja|cmake|cc|gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
 _CLOCK_TICK_NS = 20 * 10**6  # files are stamped by a coarser clock than `time_ns`
 
@@ -46,7 +49,7 @@ class Tracer:
         self._seen: set[tuple[str, ...]] = set()
         self._new: list[list[str]] = []
         self._thread = threading.local()
-        self._loading = False  # whether the subject has begun to load
+        self._subject = ""  # its file, once it has begun to load
         self._read: set[str] = set()
         self._hashed: set[tuple[object, ...]] = set()
         self._written: set[str] = set()
@@ -70,7 +73,7 @@ class Tracer:
     def drain(self) -> list[Any]:
         """The events since the last call: see `events`."""
         with self._unobserved():
-            if self._loading:
+            if self._subject:
                 if len(sys.modules) != self._module_count:
                     self._module_count = len(sys.modules)
                     self._adopt()
@@ -109,7 +112,7 @@ class Tracer:
 
     def _for_subject(self) -> bool:
         """Whether the subject's code, and not the harness's, is the innermost on the stack."""
-        if not self._loading or getattr(self._thread, "busy", False):
+        if not self._subject or getattr(self._thread, "busy", False):
             return False
         with self._unobserved():
             frame: FrameType | None = sys._getframe(1)
@@ -123,9 +126,9 @@ class Tracer:
                 frame = frame.f_back
         return True  # a thread that the subject handed a library's function to
 
-    def _begin(self) -> None:
-        if not self._loading:
-            self._loading = True
+    def _begin(self, subject: str) -> None:
+        if not self._subject:
+            self._subject = subject
             self._note("began", str(self._began))
             self._variables.subject_loads()
             self._preloaded += self._linker.new()
@@ -224,6 +227,8 @@ class Tracer:
             Mark.MAPPED in marks or first not in self._hashed or (module and (*first, 0) not in self._hashed)
         ):
             self._hashed |= {first, (*first, 0)} if module else {first}
+            given = os.path.realpath(library.site) in map(os.path.realpath, self._import_path)
+            marks += (Mark.ON_PATH,) * given
             self._note("library", path, digest, library.name, library.version, module, " ".join(marks))
 
     def _objects(self) -> None:
@@ -241,7 +246,12 @@ class Tracer:
         for path in new:
             if os.path.realpath(path) not in replaced:
                 self._file(path, Mark.MAPPED)
-            elif path not in self._read and home(path) != "stdlib" and not is_system(path) and "/memfd:" not in path:
+            elif (
+                path not in self._read
+                and home(path) != "stdlib"
+                and not is_system(path, self._subject)
+                and "/memfd:" not in path
+            ):
                 self._note("file", path, "", "", Mark.MAPPED)
 
     # Files
@@ -251,9 +261,10 @@ class Tracer:
             return
         if event == "epgate.load":
             with self._unobserved():
-                self._begin()
+                self._begin(*args)
         elif self._for_subject():
-            with self._unobserved():
+            # What cannot be looked at cannot be opened either, and the subject is about to be told so.
+            with self._unobserved(), suppress(OSError, ValueError):
                 handler(self, *args)
 
     def _on_open(self, path: Any, mode: Any, flags: int) -> None:
@@ -270,8 +281,8 @@ class Tracer:
             name = os.fsdecode(path)
             if not os.path.lexists(name):
                 self._missing(name)
-            elif asker in self._read and home(absolute(name)) == "local" and os.path.getsize(name) < 1 << 16:
-                self._opened(name)  # that it exists may be all that the subject asks
+            elif asker in self._read and os.path.isfile(name) and self._is_input(absolute(name)):
+                self._note("present", absolute(name))
 
     def _on_list(self, folder: Any) -> None:
         if not isinstance(folder, int) and not _within("_fill_cache") and _first_outside_stdlib() in self._read:
@@ -291,10 +302,15 @@ class Tracer:
     def _on_spawn(self, program: Any, arguments: Any, folder: Any, environment: Any) -> None:
         if isinstance(environment, dict):
             self._interposer.follow(environment)
-        elif environment not in (None, os.environ):
+        if not (environment is None or environment is os.environ or isinstance(environment, dict)) or _is_static(
+            program
+        ):
             self._note("unbound", LeftOut.UNTRACED, os.path.basename(os.fsdecode(program)))
         words = [arguments] if isinstance(arguments, str | bytes | os.PathLike) else arguments
         self._command([word for each in words for word in sources.words(os.fsdecode(each))], os.fsdecode(folder or "."))
+
+    def _on_fork(self) -> None:
+        self._note("unbound", LeftOut.PROGRAMS, "a forked process")
 
     def _on_system(self, command: Any) -> None:
         self._command(os.fsdecode(command).split(), ".")
@@ -337,7 +353,12 @@ class Tracer:
                 self._file(path, Mark.PROGRAM, state=call.state)
         else:
             self._file(path, Mark.PROGRAM, *([Mark.DEPENDENCY] if call.kind == "s" else []), state=call.state)
-            if call.kind == "r" and call.program.endswith("make") and home(path) == "local" and not is_system(path):
+            if (
+                call.kind == "r"
+                and call.program.endswith("make")
+                and home(path) == "local"
+                and not is_system(path, self._subject)
+            ):
                 self._variables.ask_all(sources.make_variables(path))
 
     def _patch_probes(self) -> None:
@@ -357,6 +378,11 @@ class Tracer:
         for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
             setattr(owner, name, watched(getattr(owner, name), name))
 
+    def _is_input(self, path: str) -> bool:
+        """False for the kernel's files, git's, and those in which the harness's ranks meet."""
+        scratch = _SCRATCH.match(path)
+        return not _NO_INPUT.match(path) and not (scratch and not self._subject.startswith(scratch[0]))
+
     def _is_bound(self, file: str) -> bool:
         return file in self._read or _top(file) in self._packages
 
@@ -368,19 +394,19 @@ class Tracer:
 
     def _missing(self, name: str) -> None:
         path = absolute(name)
-        if not _NOT_FILES.match(path) and (home(path) == "local" or _top(path) in self._packages):
+        if self._is_input(path) and (home(path) == "local" or _top(path) in self._packages):
             self._note("missing", path)
 
     def _file(self, name: str, *marks: Mark, module: str = "", state: tuple[int, ...] = (), relative: str = "") -> None:
         path = sources.source_of(absolute(name))
         where = home(path)
-        if _NOT_FILES.match(path) or where in ("harness", "stdlib") or interposer.NAME in path:
+        if not self._is_input(path) or where in ("harness", "stdlib") or interposer.NAME in path:
             return
         if where == "library":
             # Sources are read for tracebacks, and by other interpreters. An import is seen by the loader.
             if not path.endswith((".py", ".pyc")) and os.path.isfile(path):
                 self._installed(path, module, *marks)
-        elif is_system(path) and not (Mark.MAPPED in marks and STEERED.match(os.path.basename(path))):
+        elif is_system(path, self._subject) and not (Mark.MAPPED in marks and STEERED.match(os.path.basename(path))):
             self._note("unbound", LeftOut.SYSTEM, os.path.basename(path) if Mark.MAPPED in marks else system_name(path))
         else:
             self._digest(path, marks, module, state if path == absolute(name) else (), relative)
@@ -420,7 +446,7 @@ class Tracer:
                 if os.stat(path).st_ctime_ns < self._began:
                     continue
             self._written.discard(path)
-            if not _NOT_FILES.match(path):
+            if self._is_input(path):
                 self._note("made", path)
 
 
@@ -434,6 +460,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "ctypes.dlopen": Tracer._on_dlopen,
     "import": Tracer._on_import,
     "subprocess.Popen": Tracer._on_spawn,
+    "os.fork": Tracer._on_fork,
     "os.system": Tracer._on_system,
     "socket.connect": Tracer._on_connect,
 }
@@ -453,6 +480,13 @@ def _within(function: str) -> bool:
 
 def _first_outside_stdlib() -> str:
     return next((file for frame in _frames() if home(file := frame.f_code.co_filename) != "stdlib"), "")
+
+
+def _is_static(program: Any) -> bool:
+    """Nothing can be preloaded into a program that names no dynamic linker."""
+    with open(shutil.which(os.fsdecode(program)) or os.devnull, "rb") as file:
+        start = file.read(4096)
+    return start.startswith(b"\x7fELF") and b"/ld-" not in start
 
 
 def _is_editable(name: str) -> bool:
