@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry
 
 Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant"]
 Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
@@ -79,8 +79,19 @@ class Declaration(BaseModel):
     reduction: Reduction = "any_order"
     wire: Literal["bf16", "fp8", "fp8_pow2", "fp8_ue8m0"] = "bf16"
     limits: Limits = Limits()
+    # What an expert kernel can compute.
+    activations: tuple[str, ...] = Field(("swiglu",), min_length=1)
+    formats: tuple[str, ...] = Field(("bf16",), min_length=1)
     # Promises beyond the protocol. Each one turns on the gates that test it.
     features: tuple[str, ...] = Field((), validate_default=True)
+
+    @field_validator("activations", "formats")
+    @classmethod
+    def _known(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        known = ACTIVATIONS if info.field_name == "activations" else FORMATS
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{unknown[0]!r} is not among {', '.join(known)}")
+        return tuple(dict.fromkeys(names))
 
     @field_validator("features")
     @classmethod

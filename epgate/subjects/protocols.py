@@ -17,13 +17,63 @@ if TYPE_CHECKING:
 REFUSALS = (ValueError, TypeError, NotImplementedError)
 
 
+ACTIVATIONS = ("swiglu", "swiglu-clamp", "swiglu-clamp-after", "swiglu-oai", "situ", "geglu", "relu2")
+FORMATS = ("bf16", "fp8-block", "fp8-channel", "mxfp8", "mxfp4", "mxfp4-fp8", "int4", "nvfp4")
+SCORINGS = ("softmax", "topk-softmax", "sigmoid", "topk-sigmoid", "sqrtsoftplus")
+SIZES = ("hidden", "experts", "top_k", "intermediate", "max_tokens")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What an expert does between its two products. A constant that the formula does not use is None."""
+
+    name: str = "swiglu"  # one of ACTIVATIONS; in a model that epgate cannot read, "unknown" and why
+    limit: float | None = None  # of the clamps
+    alpha: float | None = None  # swiglu-oai: the sigmoid's slope
+    beta: float | None = None  # situ: the gate's soft limit
+    linear_beta: float | None = None  # situ: up's soft limit, if it has one
+
+    @property
+    def gated(self) -> bool:
+        """Whether `w_gate_up` is [E,2I,H]. Otherwise it is [E,I,H]."""
+        return self.name != "relu2"
+
+
+@dataclass(frozen=True)
+class RouterForm:
+    """How a router turns logits into ids and weights."""
+
+    scoring: str = "softmax"  # one of SCORINGS; in a model that epgate cannot read, "unknown" and why
+    bias: bool = False  # it steers the choice, and never enters a weight
+    renormalise: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_score: str = "max"  # or "top2"
+    linear_bias: bool = False  # a block adds one to the logits, as in gpt-oss
+    expert_scale: bool = False  # a block multiplies each weight by its expert's own factor, as in Gemma 4
+
+
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes and the form of a layer. With sizes alone, it is plain SwiGLU in BF16."""
+
     hidden: int
     experts: int
     top_k: int
     intermediate: int
     max_tokens: int  # the most on one rank
+    activation: Activation = Activation()
+    bias: bool = False  # the experts have `b_gate_up` and `b_down`
+    format: str = "bf16"  # of the expert weights
+    shared_intermediate: int = 0  # the shared expert's width
+    router: RouterForm = RouterForm()
+    shared_gate: bool = False  # the shared expert is multiplied by a sigmoid of the token
+    weight_on_input: bool = False  # a routing weight multiplies the expert's input and not its output, as in Llama 4
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in SIZES}
 
 
 class Transport(Protocol):

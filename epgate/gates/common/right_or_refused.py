@@ -22,7 +22,7 @@ from epgate.gates.inputs.views import VIEWS
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     driver, limits = driver_of(builder.declared.kind), builder.declared.limits
-    sizes = {**vars(builder.geometry), **driver.sizes("right-or-refused", builder)}
+    sizes = {**builder.geometry.sizes, **driver.sizes("right-or-refused", builder)}
     trains = limits.backward and bool(driver.differentiable)
 
     def case(label: str, odd: str, name: str = "", wants: bool = True, **params: Any) -> Case:

@@ -20,7 +20,7 @@ from epgate.subjects.protocols import round_up
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     if size := subgroup_size(builder.world, builder.declared.limits.worlds):
-        sizes = {**vars(builder.geometry), **driver_of(builder.declared.kind).sizes("subgroups", builder)}
+        sizes = {**builder.geometry.sizes, **driver_of(builder.declared.kind).sizes("subgroups", builder)}
         # As many experts on each rank as the whole job has, which the world then divides too.
         experts = round_up(max(sizes["experts"] * size // builder.world, sizes["top_k"]), builder.world)
         for split in ("consecutive", "strided")[: 1 + (size > 1)]:

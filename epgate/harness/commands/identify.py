@@ -31,7 +31,7 @@ def identify(
 
         found = survey(planner, cluster)
     if as_json:
-        typer.echo(json.dumps(asdict(found), indent=2))
+        typer.echo(json.dumps({**asdict(found), "geometry": found.geometry.sizes}, indent=2))
     else:
         show(found, Console(highlight=False))
     raise typer.Exit(found.exit_code)

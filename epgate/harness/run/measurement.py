@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import epgate
@@ -78,6 +78,8 @@ class Measurement:
             results = [r.model_copy(update={"verdict": "not_measured", "reason": str(change)}) for r in results]
         declared = subject.declared.model_dump(mode="json", exclude_defaults=True) if subject.declared else {}
         wire = declared.pop("wire", "bf16")
+        for name in ("activations", "formats"):  # evidence is of the form that ran, whatever else is declared
+            declared.pop(name, None)
         return Receipt(
             run=run,
             created=datetime.now(UTC),
@@ -150,7 +152,7 @@ class Measurement:
             comparisons=tuple(sorted({name for result in results for name in result.comparisons})),
             output_sha256=hashlib.sha256(digests.encode()).hexdigest() if digests else None,
             invariants={
-                f"{case.label} {astuple(case.geometry)}": digest_of(result.facts)
+                f"{case.label} {tuple(case.geometry.sizes.values())}": digest_of(result.facts)
                 for case, result in done
                 if case.across_worlds and result.verdict == "passed" and result.facts
             },
@@ -183,8 +185,8 @@ class Measurement:
                 "nodes": len({rank.node for rank in ranks}),
                 "world": self.plan.world,
                 "model": self.plan.model,
-                "geometry": asdict(self.plan.geometry),
-                "whole_geometry": asdict(self.plan.whole_geometry) if self.plan.share > 1 else None,
+                "geometry": self.plan.geometry.sizes,
+                "whole_geometry": self.plan.whole_geometry.sizes if self.plan.share > 1 else None,
                 "wire": wire,
             }
         )

@@ -200,9 +200,9 @@ class Planner:
 
 def _own_sizes(cases: Sequence[Case], asked: Geometry) -> str:
     """Says which of the setting's sizes no case of a mode reaches."""
-    letters = dict(zip(vars(asked), "HEKIT", strict=True))
+    letters = dict(zip(asked.sizes, "HEKIT", strict=True))
     most = {
-        name: max((getattr(case.geometry, name) for case in cases), default=size) for name, size in vars(asked).items()
+        name: max((getattr(case.geometry, name) for case in cases), default=size) for name, size in asked.sizes.items()
     }
     below = ", ".join(f"{letters[name]}={size}" for name, size in most.items() if size < getattr(asked, name))
     return below and f"at sizes of its own, with at most {below}"

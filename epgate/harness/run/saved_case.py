@@ -86,7 +86,7 @@ def read_case(path: Path) -> tuple[Header, Tensors]:
 
 def _inconsistency(header: Header, tensors: Tensors) -> str | None:
     geometry = header.case.geometry
-    if min(vars(geometry).values()) < 1 or geometry.experts % header.world:
+    if min(geometry.sizes.values()) < 1 or geometry.experts % header.world:
         return f"its geometry does not fit a world of {header.world}"
     if not tensors:
         return None

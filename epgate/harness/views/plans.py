@@ -13,7 +13,7 @@ from epgate.harness.views.text import count, one_line, say, say_table
 
 def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
     """The top-level geometry is the model's. Each entry of `jobs` has the geometry that would run."""
-    request, geometry = plans[-1].subject.request, asdict(plans[-1].whole_geometry)
+    request, geometry = plans[-1].subject.request, plans[-1].whole_geometry.sizes
     del geometry["max_tokens"]
     return {
         "geometry": geometry,
@@ -25,7 +25,7 @@ def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
                 "subject": plan.subject.spec.name,
                 "kind": plan.subject.declared and plan.subject.declared.kind,
                 "world": plan.world,
-                "geometry": asdict(plan.geometry),
+                "geometry": plan.geometry.sizes,
                 "share": plan.share,
                 "memory": plan.memory and asdict(plan.memory),
                 "modes": [
