@@ -21,7 +21,7 @@ NAN = float("nan")
 
 _SAMPLE_ROWS = 2
 _EXPLAINED_ELEMENTS = 2**18
-_FP64_SUMS = 2.0**-36  # of the largest value: what another order of FP64 sums may change, with room for 2^16 terms
+_FP64_SUMS = 2.0**-26  # of the largest value: below FP32's rounding, and above what another order of FP64 sums changes
 
 
 class NotMeasured(Exception):
