@@ -56,10 +56,12 @@ class Batch:
         """
         batch = self.with_ids(np.roll(self.routes.ids, 1, axis=0))
         yield batch
-        later = np.roll(np.arange(len(self.weights)), 1)
+        # Even and odd tokens may hold different sorts of values, so each takes those of one of its own sort.
+        later = np.arange(len(self.weights))
+        later[0::2], later[1::2] = np.roll(later[0::2], 1), np.roll(later[1::2], 1)
         batch = batch._with({name: rows.renumbered(getattr(self, name), later) for name in self.sources})
         yield batch
-        yield replace(batch, weights=self.weights.roll(1, 0))
+        yield replace(batch, weights=self.weights[later])
 
     def _with(self, sources: dict[str, Rows], **more: object) -> Self:
         return replace(self, **sources, **more)  # type: ignore[arg-type]
