@@ -121,12 +121,12 @@ class SwiGLU:
         for routes in self._pieces(chosen):
             values = measure(routes)
             if by_expert:
-                total.index_add_(0, place[routes.expert].to(device), values)
+                total.index_add_(0, _moved(place[routes.expert], device), values)
             elif name == "weights":
                 at = place[routes.route // slots] * slots + routes.route % slots
-                total.view(-1).index_add_(0, at.flatten().to(device), values.flatten())
+                total.view(-1).index_add_(0, _moved(at.flatten(), device), values.flatten())
             else:
-                total.index_add_(0, place[routes.route.flatten() // slots].to(device), values.flatten(0, 1))
+                total.index_add_(0, _moved(place[routes.route.flatten() // slots], device), values.flatten(0, 1))
         return total[: len(among)]
 
     def _pieces(self, chosen: Tensor) -> Iterator["_Routes"]:
@@ -157,15 +157,15 @@ class SwiGLU:
         # Padding names one more token, which is all zeros going in and is dropped coming out.
         route = torch.full((len(owner), length), tokens * slots)
         route.view(-1)[torch.arange(len(routes)) + shift[local]] = routes
-        padding, real = (route == tokens * slots).to(device)[:, :, None], route % (tokens * slots)
-        token = (real // slots).flatten().to(device)
+        padding, real = _moved((route == tokens * slots), device)[:, :, None], route % (tokens * slots)
+        token = _moved((real // slots).flatten(), device)
 
         def rows(source: ByToken) -> Tensor:
             return source(token).view(*route.shape, -1).masked_fill(padding, 0.0).double()
 
         if not (blocks == 1).all():
-            gate_up, down = (stack.index_select(0, owner.to(device)) for stack in (gate_up, down))
-        share = self._weights.flatten()[real].to(device).double()[:, :, None].masked_fill(padding, 0.0)
+            gate_up, down = (stack.index_select(0, _moved(owner, device)) for stack in (gate_up, down))
+        share = _moved(self._weights.flatten()[real], device).double()[:, :, None].masked_fill(padding, 0.0)
         return _Routes(route, some[owner], rows(self._x), share, gate_up, down, partial(rows, self._grad))
 
 
@@ -198,7 +198,7 @@ class _Routes:
         act, slope, up = self._largest
         largest = torch.cat([slope * up, act], dim=2) if _through_slopes(name) else act * up
         roundings = {"weights": _FORWARD + _GEMM}.get(name, _BACKWARD if _through_slopes(name) else _FORWARD)
-        error = _growth(roundings + _addends(name, slots, rows[self.expert])).to(self.x.device)
+        error = _moved(_growth(roundings + _addends(name, slots, rows[self.expert])), self.x.device)
         sums = 2 * (sum(self.gate_up.shape[1:]) + int(rows.max()))  # a truncation costs two roundings
         excess = largest * (1 + error) * (1 + growth(fp32=sums)) - self._factor(name).abs()
         return self._linear(name, excess, signed=False)
@@ -252,6 +252,11 @@ def whole_slack(name: str, size: Tensor, unit: Tensor | float, slots: int, rows:
 def _addends(name: str, slots: int, rows: Tensor) -> Tensor:
     """The length of the running sum that a result ends in: over an expert's rows, or over a token's slots."""
     return rows[:, None, None] if name in EXPERT_WEIGHTS else torch.tensor(0 if name == "weights" else slots)
+
+
+def _moved(values: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
 
 
 def _through_slopes(name: str) -> bool:

@@ -11,7 +11,7 @@ from epgate.gates.combine.diagnosis import explain_sum
 from epgate.gates.core.call import Call
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.check import Bounded, Expected, Explain, Where
-from epgate.gates.core.chunks import CPU, Ints, rows_a_chunk
+from epgate.gates.core.chunks import CPU, Ints, moved, rows_a_chunk
 from epgate.gates.core.driver import Driver, Instance, Sizes
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
@@ -46,8 +46,8 @@ class SumCall(Call[ScriptedBatch]):
         return rows.rows_at(source, tokens, device, self._first_slots(tokens, slots)).view(len(at), k, -1)
 
     def slots(self, at: Ints, device: torch.device) -> Slots:
-        ids, homes = torch.from_numpy(np.stack([self.seen_ids(at), self.instance.homes[self.ids[at]]])).to(device)
-        weights = self.batch.weights[self.tokens[at]].to(device)
+        ids, homes = moved(np.stack([self.seen_ids(at), self.instance.homes[self.ids[at]]]), device)
+        weights = moved(self.batch.weights[self.tokens[at]], device)
         return Slots(self.by_slot(self.batch.outputs, at, device), weights, ids, homes.masked_fill(ids < 0, -1))
 
     def seen_ids(self, at: Ints) -> Ints:
@@ -72,7 +72,7 @@ class SumCall(Call[ScriptedBatch]):
             return self._bounded(gradients.weight_gradient(slots, grad))
 
         def x(at: Ints, device: torch.device) -> Expected:
-            terms, ids = self.by_slot(self.batch.row_grads, at, device), torch.tensor(self.ids[at], device=device)
+            terms, ids = self.by_slot(self.batch.row_grads, at, device), moved(self.ids[at], device)
             if self._canonical:
                 return gradients.canonical_input_gradient(terms, ids)
             return self._bounded(gradients.input_gradient(terms, ids))
@@ -86,7 +86,7 @@ class SumCall(Call[ScriptedBatch]):
 
         def expect(at: Ints, device: torch.device) -> Expected:
             grad = rows.rows_at(self.batch.grad, tokens[at], device)
-            weights = self.batch.weights[tokens[at], slots[at]].to(device)
+            weights = moved(self.batch.weights[tokens[at], slots[at]], device)
             if self._canonical:
                 return gradients.canonical_row_gradient(grad, weights)
             return self._bounded(gradients.row_gradient(grad, weights))

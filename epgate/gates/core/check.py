@@ -6,12 +6,14 @@ Nothing is raised: a rank that stopped at its first mismatch would leave its pee
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.chunks import CPU, Ints, chunks, rows_a_chunk
+from epgate.gates.core.chunks import CPU, Ints, chunks, pick, rows_a_chunk
 from epgate.gates.core.diagnosis import explain_values
 from epgate.gates.core.snapshot import Snapshot, raw
 
@@ -65,6 +67,12 @@ def show(value: Tensor) -> str:
 def axes(*names: str) -> Where:
     """Name an index: `axes("token", "column")`."""
     return lambda index: ", ".join(f"{name} {at}" for name, at in zip(names, index, strict=False))
+
+
+def _limits(exact: Tensor, slack: Tensor | float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if isinstance(slack, Tensor):
+        slack = slack.to(exact.device).nan_to_num(0.0, 0.0)
+    return (exact - slack).to(dtype), (exact + slack).to(dtype)
 
 
 class Checker:
@@ -172,8 +180,7 @@ class Checker:
             return True
         slack = want.slack() if callable(want.slack) else want.slack
         self.count("bound" if isinstance(slack, Tensor) or slack else "exact", exact.numel())
-        slack = torch.as_tensor(slack, dtype=exact.dtype, device=got.device).nan_to_num(0.0, 0.0)
-        low, high = (exact - slack).to(got.dtype), (exact + slack).to(got.dtype)
+        low, high = _limits(exact, slack, got.dtype)
         wrong = ~((got >= low) & (got <= high) | got.isnan() & exact.isnan())
 
         def required(at: tuple[int, ...]) -> str:
@@ -194,24 +201,32 @@ class Checker:
         explain: Explain | None = None,
         lossy: bool = False,
         confirm: bool = True,
+        read: Callable[[Ints], Tensor] | None = None,
     ) -> bool:
         """Compare every element of the rows `among`, `step` rows at a time, with `expect(row numbers, device)`.
 
         `lossy` takes infinities for NaN: a token that is no longer finite is lost, and it does not matter in which
-        way. With `confirm`, a GPU's oracle is held to the CPU's on a few rows.
+        way. With `confirm`, a GPU's oracle is held to the CPU's on a few rows. `read` gives rows of `got` in the
+        oracle's form, where that is another.
         """
-        numbers = np.arange(len(got)) if among is None else among
-        got, device = got.detach(), got.device
-        for part in chunks(len(numbers), step or rows_a_chunk(got.shape[1:].numel(), device)):
-            at = numbers[part]
-            mine, want = got[part if among is None else torch.from_numpy(at).to(device)], expect(at, device)
-            if confirm and device.type != "cpu" and part.stop == len(numbers):
+        numbers, device = np.arange(len(got)) if among is None else among, got.device
+        parts = [numbers[part] for part in chunks(len(numbers), step or rows_a_chunk(got.shape[1:].numel(), device))]
+        read = read or partial(pick, got.detach())
+        # A GPU is asked for its chunks' verdicts together, at the end.
+        queued: list[tuple[Ints, Tensor]] = []
+        for at in parts:
+            want = expect(at, device)
+            if confirm and device.type != "cpu" and at is parts[-1]:
                 self.confirm(value_of(want)[-_SAMPLE_ROWS:], value_of(expect(at[-_SAMPLE_ROWS:], CPU)))
-            if not self._chunk(stage, what, at, mine, want, where, explain, lossy):
+            if len(parts) > 1 and device.type != "cpu" and not callable(getattr(want, "slack", None)):
+                queued.append((at, self._surely_right(read(at), want)))
+            elif not self._chunk(stage, what, at, read(at), want, where, explain, lossy):
                 return False
-            if len(at) < len(numbers):
+            if len(parts) > 1:
                 self.tick()  # the oracle's time is not the subject's
-        return True
+        verdicts = torch.stack([right for _, right in queued]).tolist() if queued else []
+        doubtful = (at for (at, _), right in zip(queued, verdicts, strict=True) if not right)
+        return all(self._chunk(stage, what, at, read(at), expect(at, device), where, explain, lossy) for at in doubtful)
 
     def confirm(self, on_device: Tensor, on_cpu: Tensor) -> None:
         """Require an oracle to give the same on both, so that a fault of the device cannot confirm itself."""
@@ -219,6 +234,15 @@ class Checker:
         room = _FP64_SUMS * float(due.abs().max()) if on_cpu.dtype == torch.float64 and due.numel() else 0.0
         if ((found - due).abs() > room).any() or not torch.equal(on_device.cpu().isfinite(), on_cpu.isfinite()):
             raise NotMeasured(f"the oracle gives other values on {on_device.device} than on the CPU")
+
+    def _surely_right(self, got: Tensor, want: Expected) -> Tensor:
+        """A flag on the device. A chunk for which it is False gets the full comparison, which knows of NaN."""
+        if isinstance(want, Bounded):
+            self.count("bound" if isinstance(want.slack, Tensor) else "exact", got.numel())
+            low, high = _limits(want.exact, cast(Tensor | float, want.slack), got.dtype)
+            return ((got >= low) & (got <= high)).all()
+        self.count("bits", got.numel())
+        return (raw(got) == raw(want)).all()
 
     def _chunk(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Ints = NDArray[np.int64]
 CPU = torch.device("cpu")
@@ -19,3 +20,14 @@ def rows_a_chunk(width: int, device: torch.device) -> int:
 
 def chunks(count: int, step: int) -> Iterator[slice]:
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def moved(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Host values on the device, without waiting for it: where ranks share a GPU, a wait lasts all their turns."""
+    tensor = torch.as_tensor(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def pick(rows: Tensor, at: Ints) -> Tensor:
+    """`rows[at]` for ascending numbers, with no copy where they follow one another."""
+    return rows[at[0] : at[-1] + 1] if at[-1] - at[0] == len(at) - 1 else rows[moved(at, rows.device)]

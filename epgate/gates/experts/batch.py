@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
-from epgate.gates.core.chunks import CHUNK, CPU, Ints
+from epgate.gates.core.chunks import CHUNK, CPU, Ints, moved
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch, from_a_file
 from epgate.gates.inputs.routing import Routes
@@ -85,7 +85,7 @@ def remembered(inner: ExpertWeights, geometry: Geometry) -> ExpertWeights:
         return [rows.anywhere(stack) for stack in inner(np.arange(geometry.experts), CPU)]
 
     def source(experts: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-        gate_up, down = (stack(device).index_select(0, torch.from_numpy(experts).to(device)) for stack in stacks())
+        gate_up, down = (stack(device).index_select(0, moved(experts, device)) for stack in stacks())
         return gate_up, down
 
     return source

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
-from epgate.gates.core.chunks import Ints
+from epgate.gates.core.chunks import Ints, moved
 from epgate.gates.experts.batch import ExpertBatch, Wiring, matrices, remembered
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import from_a_file
@@ -103,7 +103,7 @@ class _Projection:
         )
         flat = (np.arange(len(experts))[:, None, None, None] * tall.size + row) * wide.size + column
         values = self._values[experts][..., None, None] * tall.signs[row] * wide.signs[column]
-        out.view(-1)[torch.from_numpy(flat.ravel()).to(device)] = torch.from_numpy(values.ravel()).to(device).bfloat16()
+        out.view(-1)[moved(flat.ravel(), device)] = moved(values.ravel(), device).bfloat16()
         return out
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.check import NAN
-from epgate.gates.core.chunks import Ints, chunks, rows_a_chunk
+from epgate.gates.core.chunks import Ints, chunks, moved, rows_a_chunk
 
 # (token numbers [n], slots [n]), both int64 -> BF16 [n,H] on their device
 Rows = Callable[[Tensor, Tensor], Tensor]
@@ -23,7 +23,7 @@ _CHOICES = 4096  # entries of a table that a hash picks from
 
 
 def rows_at(source: Rows, tokens: Ints, device: torch.device, slots: Ints | None = None) -> Tensor:
-    both = torch.from_numpy(np.stack([tokens, 0 * tokens if slots is None else slots])).to(device)
+    both = moved(np.stack([tokens, 0 * tokens if slots is None else slots]), device)
     return source(both[0], both[1])
 
 
@@ -31,7 +31,7 @@ def fill(out: Tensor, source: Rows, tokens: Ints, slots: Ints | None = None) -> 
     """Write these tokens' rows into `out`, and NaN for a token of -1."""
     for part in chunks(len(tokens), rows_a_chunk(out.shape[1], out.device)):
         some, real = tokens[part], tokens[part] >= 0
-        at = slice(None) if real.all() else torch.from_numpy(np.flatnonzero(real)).to(out.device)
+        at = slice(None) if real.all() else moved(np.flatnonzero(real), out.device)
         if not real.all():
             out[part] = NAN
         if real.any():

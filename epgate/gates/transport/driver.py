@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from epgate.gates.combine.sums import OF_IDS, OF_ROWS, OF_WEIGHTS, SumCall, SumDriver
-from epgate.gates.core.chunks import CPU, Ints, chunks, rows_a_chunk
+from epgate.gates.core.check import axes
+from epgate.gates.core.chunks import Ints, chunks, rows_a_chunk
 from epgate.gates.core.context import Abandoned
 from epgate.gates.core.driver import Instance
-from epgate.gates.core.snapshot import fingerprints, raw
+from epgate.gates.core.snapshot import fingerprints
 from epgate.gates.inputs.rows import rows_at
 from epgate.gates.inputs.scripted import ScriptedBatch
 from epgate.gates.transport import diagnosis, wire
@@ -83,9 +84,7 @@ class TransportCall(SumCall):
         return torch.cat(found).cpu().numpy() if found else np.zeros(0, np.int64)
 
     def _arrived(self, at: Ints) -> Tensor:
-        run = at[-1] - at[0] == len(at) - 1  # they ascend
-        index = slice(at[0], at[-1] + 1) if run else torch.from_numpy(at).to(self.device)
-        return wire.arrived(self.wire, self.rows, index)
+        return wire.arrived(self.wire, self.rows, at)
 
     def _unpack(self, result: object) -> None:
         if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[1], Tensor)):
@@ -118,14 +117,15 @@ class TransportCall(SumCall):
             return routes
         routes[:, real[order]] = tokens[due_order], slots[due_order]
         self.check.count("bits", len(real))
-        for part in chunks(len(real), rows_a_chunk(self.geometry.hidden, self.device)):
-            mine = routes[0, real[part]]
-            want = self.sent(mine, self.device)
-            if part.start == 0 and self.device.type != "cpu":
-                self.check.confirm(raw(want[:1]), raw(self.sent(mine[:1], CPU)))
-            self.check.bits("dispatch", "a received row", self._arrived(real[part]), want)
-            if part.start:
-                self.check.tick()
+        self.check.rows(
+            "dispatch",
+            "a received row",
+            self.rows if self.wire == "bf16" else self.rows[0],
+            lambda at, device: self.sent(routes[0, at], device),
+            axes("row", "column"),
+            among=real,
+            read=self._arrived,
+        )
         return routes
 
     def _explain(self, real: Ints, keys: Ints, experts: Ints) -> str:

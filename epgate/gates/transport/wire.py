@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from epgate.gates.core.chunks import Ints, pick
 from epgate.gates.core.context import RankContext
 from epgate.oracles import fp8
 from epgate.subjects.protocols import ceil_div
@@ -41,12 +42,12 @@ def well_formed(context: RankContext, rows: object, count: int, hidden: int) -> 
     return has_data and check.tensor("dispatch", "the scales", rows[1], shape, dtype)
 
 
-def arrived(wire: str, rows: Any, at: slice | Tensor) -> Tensor:
+def arrived(wire: str, rows: Any, at: Ints) -> Tensor:
     """Some of the well-formed `rows`, in `encode`'s form."""
     if wire == "bf16":
-        return cast(Tensor, rows.detach()[at])
-    data, packed = rows[0].detach().view(torch.uint8)[at], wire == "fp8_ue8m0"
-    codes, scales = _grouped(data), rows[1].detach()[at]
+        return pick(rows.detach(), at)
+    data, packed = pick(rows[0].detach().view(torch.uint8), at), wire == "fp8_ue8m0"
+    codes, scales = _grouped(data), pick(rows[1].detach(), at)
     if packed:
         scales = _bytes(scales).flatten(1)[:, : codes.shape[1]]
     spoilt = (codes & _NAN == _NAN).any(dim=2) | (scales == 0xFF if packed else ~scales.isfinite())
