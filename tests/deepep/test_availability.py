@@ -43,6 +43,8 @@ def machine(monkeypatch, tmp_path):
         ((1,), "cuda", 16, "has 1 for 16 ranks"),
         ((8, True), "cuda", 16, "has 8 for 16 ranks"),
         ((8, False, 8), "cuda", 16, "no RDMA device"),
+        ((4, True, 4), "cuda", 8, "needs 8 ranks on a node, and this one has 4"),
+        ((8, True, 4), "cuda", 16, "needs 8 ranks on a node, and this one has 4"),
         ((8, True, 8), "cuda", 16, "does not import"),
     ],
 )

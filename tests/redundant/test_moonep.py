@@ -47,6 +47,12 @@ def test_what_keeps_it_from_being_measured(monkeypatch, found, gpus, world, caus
     assert reason is None if cause is None else cause in reason
 
 
+def test_ranks_on_several_nodes_are_not_measured(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert "only 8 of the 16 ranks" in moonep.MoonEP.unavailable("cuda", 16, GEOMETRY)
+
+
 @pytest.mark.parametrize(
     ("buffer", "geometry", "slots", "cause"),
     [

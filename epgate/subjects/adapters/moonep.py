@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, round_up
 from epgate.subjects.redundant.adapter import Adapter
 from epgate.subjects.redundant.buffer import Buffer, Expert, Layout, Rows, Storage
 from epgate.subjects.transports.peers import Peers
@@ -50,7 +50,7 @@ class _Moon:
         self.library, self.peers, self.geometry, self.slots, self.padding = library, peers, geometry, slots, padding
         self.local = geometry.experts // peers.world
         self.own = slice(peers.rank * self.local, (peers.rank + 1) * self.local)
-        wide = -(-geometry.intermediate // TILE) * TILE
+        wide = round_up(geometry.intermediate, TILE)
         self.shapes = ((wide, geometry.hidden), (wide, geometry.hidden), (geometry.hidden, wide))
         self.pools: dict[torch.dtype, Expert] = {}  # [R,B,...], shared by all layers
         # Last, so that nothing can fail between this allocation and its registration.
@@ -291,6 +291,8 @@ class MoonEP(Adapter):
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world))
         if (gpus := torch.cuda.device_count()) < ranks_here or world < 2:
             return f"{needs}; there are {gpus} GPUs for {ranks_here} ranks"
+        if ranks_here < world:
+            return f"{needs}; only {ranks_here} of the {world} ranks are on this node"
         try:
             library = _library()
             generation(library)

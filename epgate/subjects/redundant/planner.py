@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from epgate.subjects.kernels.arguments import require_even_share
+
 Ints = NDArray[np.int64]
 
 
@@ -58,8 +60,7 @@ def balance(counts: Ints, slots: int) -> Plan:
     A rank borrows from at most one other, so E/R slots always suffice.
     """
     world, experts = counts.shape
-    if experts % world:
-        raise ValueError(f"{experts} experts cannot be shared evenly among {world} ranks")
+    require_even_share(experts, world)
     local = experts // world
     left = counts.sum(axis=0).reshape(world, local)
     shares = np.zeros((experts, world), np.int64)

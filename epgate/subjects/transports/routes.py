@@ -32,6 +32,14 @@ def check_dispatch(geometry: Geometry, device: torch.device, x: Tensor, expert_i
         )
 
 
+def check_handle(handle: Any, kind: type, owner: object) -> None:
+    """Refuse all but a handle of this class that `owner` made."""
+    if not isinstance(handle, kind):
+        raise TypeError(f"handle is {type(handle).__name__}, required what dispatch returned")
+    if cast(Any, handle).owner is not owner:
+        raise ValueError("handle comes from another instance's dispatch")
+
+
 def admit_together(
     peers: Peers, labels: Tensor, slot_to_row: Tensor, expert_ids: Tensor, sent: list[int], received: list[int]
 ) -> None:
@@ -55,7 +63,7 @@ def take_rows(tensor: Tensor, index: Tensor) -> Tensor:
 class Handle:
     """One dispatch. It shares no memory with the caller's tensors, and any number may be in flight."""
 
-    mover: "RouteMover"
+    owner: "RouteMover"
     serial: int
     sent: list[int]  # rows to each rank
     arrived: list[int]  # rows from each rank
@@ -128,10 +136,7 @@ class RouteMover:
         terms, counts, differentiable = "", None, False
         if problem is None:
             try:
-                if not isinstance(handle, Handle):
-                    raise TypeError(f"handle is {type(handle).__name__}, required what dispatch returned")
-                if handle.mover is not self:
-                    raise ValueError("handle comes from another instance's dispatch")
+                check_handle(handle, Handle, self)
                 require("rows", rows, torch.bfloat16, (sum(handle.arrived), self.geometry.hidden), peers.device)
                 terms, counts = f"combine of dispatch {handle.serial}", handle.arrived
                 differentiable = rows.requires_grad and torch.is_grad_enabled()

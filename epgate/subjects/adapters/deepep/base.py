@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from epgate.subjects.adapters.deepep import buffers, library
-from epgate.subjects.adapters.deepep.limits import MAX_NODES_A_TOKEN, NORMAL, RANKS_A_NODE, breach
+from epgate.subjects.adapters.deepep.limits import MAX_NODES_A_TOKEN, NORMAL, RANKS_A_NODE, check_setting
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry
 
@@ -30,8 +30,7 @@ class DeepEPSubject:
         self.rank, self.world = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not a member of the group")
-        if reason := breach(self.limits, geometry, self.world, torch.device(device).type):
-            raise ValueError(f"DeepEP cannot run this: {reason}")
+        check_setting(self.limits, geometry, self.world, torch.device(device).type)
         self.group: Any = dist.group.WORLD if group is None else group
         self.geometry, self.device, self.overlap = geometry, resolved(device), overlap
         if self.device.type == "cuda" and self.device.index != torch.cuda.current_device():

@@ -41,8 +41,10 @@ def obstacle(world: int, low_latency: bool) -> str | None:
     """What this machine lacks for DeepEP at this world, or None."""
     if not torch.cuda.is_available():
         return "DeepEP needs a CUDA device, and this machine has none"
+    gpus, ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    if ranks < (together := min(world, RANKS_A_NODE)):
+        return f"DeepEP at world {world} needs {together} ranks on a node, and this one has {ranks}"
     if world > RANKS_A_NODE:
-        gpus, ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", world))
         if gpus < max(ranks, RANKS_A_NODE):
             return (
                 f"DeepEP at world {world} needs nodes of {RANKS_A_NODE} GPUs, a GPU for each rank, and RDMA between "

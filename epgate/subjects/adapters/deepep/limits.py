@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.declaration import Limits
+from epgate.subjects.kernels.arguments import require_even_share
 from epgate.subjects.protocols import Geometry
 
 RANKS_A_NODE = 8
@@ -39,13 +40,13 @@ LOW_LATENCY: dict[str, Any] = {
 }
 
 
-def breach(limits: dict[str, Any], geometry: Geometry, world: int, device: str) -> str | None:
-    """Why DeepEP cannot run this setting, or None."""
-    if geometry.experts < 1 or geometry.experts % world:
-        return f"{geometry.experts} experts cannot be shared evenly among {world} ranks"
+def check_setting(limits: dict[str, Any], geometry: Geometry, world: int, device: str) -> None:
+    """Refuse a setting that DeepEP cannot run."""
+    require_even_share(geometry.experts, world)
     if min(geometry.hidden, geometry.top_k) < 1:
-        return f"hidden and top_k must be at least 1, not {geometry.hidden} and {geometry.top_k}"
-    return Limits(**limits).excludes(geometry, world, device)
+        raise ValueError(f"hidden and top_k must be at least 1, not {geometry.hidden} and {geometry.top_k}")
+    if reason := Limits(**limits).excludes(geometry, world, device):
+        raise ValueError(f"DeepEP cannot run this: {reason}")
 
 
 def check_row(row_bytes: int, scales: int, top_k: int, world: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from epgate.subjects.adapters.deepep import buffers, limits
 from epgate.subjects.adapters.deepep.library import dense, dense_ids, unfilled
+from epgate.subjects.protocols import round_up
 
 _INTERNODE_COLUMNS = 256  # the internode combine traps unless a row is a multiple of 512 bytes
 
@@ -65,7 +66,7 @@ class Link:
     def combine(self, rows: Tensor, handle: Any, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Add up, on each token's own rank, the BF16 rows and the FP32 `weights` that came from it."""
         hidden = rows.shape[1]
-        padding = -hidden % _INTERNODE_COLUMNS if self.world > limits.RANKS_A_NODE else 0
+        padding = round_up(hidden, _INTERNODE_COLUMNS) - hidden if self.world > limits.RANKS_A_NODE else 0
         rows = dense(torch.nn.functional.pad(rows, (0, padding)) if padding else rows)
         out, sums = self._call("combine", rows, handle, topk_weights=None if weights is None else dense(weights))
         return out[:, :hidden].contiguous() if padding else out, sums

@@ -13,13 +13,13 @@ from epgate.subjects.adapters.deepep.base import DeepEPSubject
 from epgate.subjects.adapters.deepep.library import dense, dense_ids, unfilled
 from epgate.subjects.adapters.deepep.limits import LOW_LATENCY, check_distinct
 from epgate.subjects.kernels.arguments import require
-from epgate.subjects.protocols import Geometry
-from epgate.subjects.transports.routes import check_dispatch, take_rows
+from epgate.subjects.protocols import Geometry, round_up
+from epgate.subjects.transports.routes import check_dispatch, check_handle, take_rows
 
 
 @dataclass(frozen=True)
 class Handle:
-    subject: "LowLatency"
+    owner: "LowLatency"
     native: Any
     places: Tensor  # [N], each row's place in DeepEP's flattened [local experts, ranks * capacity]
     expert_ids: Tensor
@@ -38,7 +38,7 @@ class LowLatency(DeepEPSubject):
     ) -> None:
         super().__init__(group, geometry, device, overlap)
         # The world's capacity must be a multiple of 4.
-        self.capacity = max(2, geometry.max_tokens + geometry.max_tokens % 2)
+        self.capacity = max(2, round_up(geometry.max_tokens, 2))
         depth, needed = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 2 * (self.capacity + 1)
         if depth < needed:
             raise ValueError(f"NVSHMEM_QP_DEPTH is {depth}; {self.capacity} tokens a rank need {needed}")
@@ -76,10 +76,7 @@ class LowLatency(DeepEPSubject):
         return rows, expert + self.rank * self.local_experts, handle
 
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
-        if not isinstance(handle, Handle):
-            raise TypeError(f"handle is {type(handle).__name__}, required what dispatch returned")
-        if handle.subject is not self:
-            raise ValueError("handle comes from another instance's dispatch")
+        check_handle(handle, Handle, self)
         hidden, room = self.geometry.hidden, self.world * self.capacity
         require("rows", rows, torch.bfloat16, (len(handle.places), hidden), self.device)
         packed = rows.new_empty(self.local_experts, room, hidden)

@@ -15,12 +15,12 @@ from epgate.subjects.adapters.deepep.link import Arrival, Link
 from epgate.subjects.kernels.arguments import require
 from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 from epgate.subjects.protocols import Geometry
-from epgate.subjects.transports.routes import check_dispatch, take_rows
+from epgate.subjects.transports.routes import check_dispatch, check_handle, take_rows
 
 
 @dataclass(frozen=True)
 class Handle:
-    link: Link
+    owner: "Normal"
     native: Any
     routes: int
     slot_to_row: Tensor  # [received tokens, K], into the rows that dispatch returned
@@ -62,14 +62,11 @@ class Normal(DeepEPSubject):
             rows, arrived_weights = _Dispatched.apply(x, weights, self.link, arrival, tokens, slot_to_row)  # type: ignore[no-untyped-call]
         else:
             rows = take_rows(arrival.rows, tokens), arrival.scales[tokens]
-        handle = Handle(self.link, arrival.handle, routes, slot_to_row, arrived_weights)
+        handle = Handle(self, arrival.handle, routes, slot_to_row, arrived_weights)
         return rows, keys[:routes] + self.rank * self.local_experts, handle
 
     def combine(self, rows: Tensor, handle: Handle) -> Tensor:
-        if not isinstance(handle, Handle):
-            raise TypeError(f"handle is {type(handle).__name__}, required what dispatch returned")
-        if handle.link is not self.link:
-            raise ValueError("handle comes from another instance's dispatch")
+        check_handle(handle, Handle, self)
         require("rows", rows, torch.bfloat16, (handle.routes, self.geometry.hidden), self.device)
         partial_sums = canonical_combine_v1(rows, handle.slot_to_row, handle.weights, admitted=True)
         return cast(Tensor, _Combined.apply(partial_sums, self.link, handle.native))  # type: ignore[no-untyped-call]
