@@ -10,6 +10,7 @@ Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant"]
 Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
+FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` and `formats`
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
     "combine": ("combine",),

@@ -145,6 +145,11 @@ class Wgrad(Protocol):
         """[N,H], [N,I], int32 [E] end offsets; adds into FP32 `out` [E,H,I]."""
 
 
+def unknown_form(why: str) -> str:
+    """The name of an activation, format or scoring that epgate cannot read."""
+    return f"unknown ({why})"
+
+
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 

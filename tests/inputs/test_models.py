@@ -39,7 +39,7 @@ def without(config, *names):
 def read(tmp_path):
     def read(config):
         (tmp_path / "config.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
-        return astuple(read_model("config.json", tmp_path))[1:]
+        return read_model("config.json", tmp_path).shape
 
     return read
 
@@ -58,7 +58,7 @@ def read(tmp_path):
     ],
 )
 def test_presets_answer_to_their_usual_names(text, name, shape, tmp_path):
-    assert astuple(read_model(text, tmp_path)) == (name, *shape)
+    assert astuple(read_model(text, tmp_path))[:5] == (name, *shape)
 
 
 def test_no_alias_hides_a_preset(tmp_path):
@@ -165,7 +165,7 @@ def test_a_folder_is_read_by_its_config(tmp_path):
     with pytest.raises(UsageError, match=r"config\.json: No such file"):
         read_model(str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL))
-    assert astuple(read_model(str(tmp_path))) == ("config.json", *SHAPE)
+    assert astuple(read_model(str(tmp_path)))[:5] == ("config.json", *SHAPE)
 
 
 def test_a_folder_named_like_a_preset(tmp_path):
@@ -191,6 +191,6 @@ def test_models_need_neither_torch_nor_numpy():
 def test_the_manual_lists_the_presets(tmp_path):
     page = (Path(__file__).parents[2] / "docs/inputs.md").read_text()
     rows = re.findall(r"^\| `(\S+)` \| (\d+) \| (\d+) \| (\d+) \| (\d+) \|(.*)\|$", page, re.MULTILINE)
-    assert [(name, *map(int, shape)) for name, *shape, _ in rows] == [astuple(model) for model in PRESETS.values()]
+    assert [(name, *map(int, shape)) for name, *shape, _ in rows] == [astuple(model)[:5] for model in PRESETS.values()]
     for name, *_, aliases in rows:
         assert all(read_model(alias, tmp_path).name == name for alias in re.findall("`(.+?)`", aliases))

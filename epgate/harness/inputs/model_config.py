@@ -55,10 +55,10 @@ def shape_of(config: object) -> tuple[int, int, int, int]:
         hidden, experts, top_k, intermediate = (_required(config, (name,), name) for name in own)
         top_k_name = "top_k"
     else:
-        fields = _language_model(config)
-        family = str(fields.get("model_type") or config.get("model_type") or "").lower()
+        fields = language_model(config)
+        family = family_of(fields, config)
         experts = _experts(fields)
-        top_k = _size(fields, TOP_K) or _FIXED_TOP_K.get(family) or _required(fields, TOP_K, "experts for each token")
+        top_k = size_in(fields, TOP_K) or _FIXED_TOP_K.get(family) or _required(fields, TOP_K, "experts for each token")
         top_k_name = next((name for name in TOP_K if name in fields), "top-k")
         hidden, intermediate = _hidden(fields, family), _intermediate(fields, family)
     if top_k > experts:
@@ -66,19 +66,23 @@ def shape_of(config: object) -> tuple[int, int, int, int]:
     return hidden, experts, top_k, intermediate
 
 
-def _language_model(config: Fields) -> Fields:
+def family_of(fields: Fields, config: Fields) -> str:
+    return str(fields.get("model_type") or config.get("model_type") or "").strip().lower()
+
+
+def language_model(config: Fields) -> Fields:
     """The language model's fields, with those of its feed-forward section."""
     if re.match("ernie4_5.*_vl", str(config.get("model_type"))):
         # Its lists are [text, vision], not one entry a layer.
         config = {k: v[:1] if k.startswith("moe_") and isinstance(v, list) else v for k, v in config.items()}
     nested = [name for name in _LANGUAGE if isinstance(config.get(name), dict)]
     if nested:
-        inner = [_language_model(config[name]) for name in nested]
+        inner = [language_model(config[name]) for name in nested]
         fields = next((found for found in inner if _has(found, EXPERTS)), None)
         if fields is not None:
             for other in (config, *inner):
                 for names in (EXPERTS, TOP_K, _EXPERT_WIDTH):
-                    here, there = _size(fields, names), _size(other, names)
+                    here, there = size_in(fields, names), size_in(other, names)
                     if here and there and here != there:
                         name = next(name for name in names if name in other)
                         raise UsageError(f"{name} is {there} in one section of the config, and {here} in another")
@@ -101,7 +105,7 @@ def _has(fields: Fields, names: tuple[str, ...]) -> bool:
     return any(fields.get(name) is not None for name in names)
 
 
-def _size(fields: Fields, names: tuple[str, ...]) -> int | None:
+def size_in(fields: Fields, names: tuple[str, ...]) -> int | None:
     """The one value given under any of `names`. Null and 0 mean none, for the model or for a layer in a list."""
     found: dict[int, str] = {}
     for name in names:
@@ -123,7 +127,7 @@ def _size(fields: Fields, names: tuple[str, ...]) -> int | None:
 
 
 def _required(fields: Fields, names: tuple[str, ...], what: str) -> int:
-    size = _size(fields, names)
+    size = size_in(fields, names)
     if size is None:
         raise UsageError(f"cannot read the {what}: {_absent(fields, names)}")
     return size
@@ -141,7 +145,7 @@ def _experts(fields: Fields) -> int:
     for switch in ("enable_moe_block", "is_moe", "use_moe"):
         if fields.get(switch) is False:
             raise UsageError(f"this is a dense model: {switch} is false, so num_experts does not apply")
-    experts = _size(fields, EXPERTS)
+    experts = size_in(fields, EXPERTS)
     if experts is None:
         raise UsageError(f"{dense}: {_absent(fields, EXPERTS)}")
     for name in EXPERTS:
@@ -151,7 +155,7 @@ def _experts(fields: Fields) -> int:
 
 
 def _hidden(fields: Fields, family: str) -> int:
-    latent = _size(fields, (*_LATENT, "moe_hidden_size") if family.startswith("muse_spark") else _LATENT)
+    latent = size_in(fields, (*_LATENT, "moe_hidden_size") if family.startswith("muse_spark") else _LATENT)
     if latent is not None:
         return latent
     for name, value in fields.items():
@@ -164,7 +168,7 @@ def _hidden(fields: Fields, family: str) -> int:
 
 
 def _intermediate(fields: Fields, family: str) -> int:
-    width = _size(fields, _EXPERT_WIDTH)
+    width = size_in(fields, _EXPERT_WIDTH)
     if width is not None:
         return width
     plain = next((name for name in _ANY_WIDTH if name in fields), None)
