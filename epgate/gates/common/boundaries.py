@@ -57,6 +57,11 @@ def _counts(builder: CaseBuilder) -> Iterator[tuple[str, Case]]:
         yield from case("balanced", f"T={tokens}", max_tokens=tokens)
     yield from case("balanced", f"T={builder.tokens(300)}, no gradients", True, max_tokens=builder.tokens(300))
 
+    if driver.chooses_experts:  # so only the number of tokens is the gate's to choose
+        for tokens in sorted({builder.tokens(tokens) for tokens in (1025, PAST_ONE_CHUNK)}):
+            yield "balanced", builder.case(f"T={tokens}", sizes={**narrow, "max_tokens": tokens}, wants=True)
+        return
+
     for rows in ROWS_FOR_ONE_EXPERT[costly]:
         sizes = {"top_k": 1, "max_tokens": ceil_div(rows, world)}
         yield from case("hot-expert", f"{rows} rows for one expert", False, {"total": rows}, **sizes)

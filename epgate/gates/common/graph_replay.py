@@ -29,7 +29,15 @@ class _Graphed:
         self.expert_ranks = getattr(self._subject, "expert_ranks", None)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: self._replay(getattr(self._subject, method), arguments)
+        def replay(*arguments: Tensor | None, **more: Tensor) -> Any:
+            def function(*buffers: Tensor) -> Any:
+                rest = iter(buffers)
+                leading = [None if argument is None else next(rest) for argument in arguments]
+                return getattr(self._subject, method)(*leading, **dict(zip(more, rest, strict=True)))
+
+            return self._replay(function, (*(one for one in arguments if one is not None), *more.values()))
+
+        return replay
 
     def _replay(self, function: Callable[..., Any], arguments: tuple[Tensor, ...]) -> Any:
         if self._graph is None:
@@ -41,7 +49,7 @@ class _Graphed:
                 buffer.copy_(tensor)
         with self._context.unchanged("combine", **{f"number {n + 1}": one for n, one in enumerate(self._buffers)}):
             self._graph.replay()
-        return self._out.clone() if isinstance(self._out, Tensor) else self._out
+        return _copied(self._out)
 
     def _capture(self, function: Callable[..., Any]) -> torch.cuda.CUDAGraph:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -52,6 +60,12 @@ class _Graphed:
                 self._out = function(*self._buffers)
         torch.cuda.current_stream().wait_stream(stream)
         return graph
+
+
+def _copied(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_copied, result))
+    return result.clone() if isinstance(result, Tensor) else result
 
 
 def run(context: RankContext) -> None:

@@ -49,7 +49,7 @@ class _Pool:
         self.tokens = replace(batch_of(spec, "sensitive", routes), literal=True)
         everyone = np.tile(np.arange(self.size), instance.world), np.full(instance.world, self.size)
         self.first = instance.call(self.tokens.take(*everyone)).run()
-        self.reference = self.first.out.clone()
+        self.reference = self.first.answer.clone()
 
     def compare(
         self, how: str, by_rank: list[Ints], filler: float | None = None, other: Instance | None = None
@@ -69,7 +69,7 @@ class _Pool:
         context.check.bits(
             call.stage,
             f"the output {how}, against the same token's in a batch of {self.size},",
-            call.out[places],
+            call.answer[places],
             self.reference[by_rank[instance.rank][places]],
             lambda at: f"token {places[at[0]]}, column {at[1]}",
             explain=lambda _: OF_A_GEMM * instance.driver.has_experts + ADVICE,

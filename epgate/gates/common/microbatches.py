@@ -87,7 +87,7 @@ def _updated(instance: Instance, batch: Batch) -> None:
 
 
 def _frozen(instance: Instance, batch: Batch) -> None:
-    names = instance.driver.differentiable
+    names = instance.gradients()
     for wants in (*([name] for name in names), *([names[:2], names[2:]] if len(names) > 2 else [])):
         instance.call(batch, wants).run()
 

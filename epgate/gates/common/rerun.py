@@ -8,6 +8,7 @@ from epgate.gates.core.driver import Instance, batch_of, driver_of, run_case
 from epgate.gates.core.snapshot import Snapshot
 
 ADVICE = 'If results may vary, declare limits = {"deterministic": False}'
+_FORWARD = {"out": "the output", "expert_ids": "the choice of experts"}
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
@@ -32,7 +33,7 @@ def run(context: RankContext) -> None:
             instance = Instance(context)
         results = instance.call(batch, wants=True).run(oracle=False).results
         for name in kept.keys() & results.keys():
-            where, what = (stage, "the output") if name == "out" else ("backward", f"the gradient of {name}")
+            where, what = (stage, _FORWARD[name]) if name in _FORWARD else ("backward", f"the gradient of {name}")
             check.same(where, f"{what}, on repeating the call,", Snapshot(results[name]), kept[name][1], ADVICE)
         context.tick()
     for name, (result, snapshot) in kept.items():

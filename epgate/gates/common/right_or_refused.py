@@ -28,7 +28,7 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     def case(label: str, odd: str, name: str = "", wants: bool = True, **params: Any) -> Case:
         return builder.case(label, sizes=params.pop("sizes", sizes), odd=odd, name=name, wants=wants, **params)
 
-    for name, role in {**driver.arguments, **({"grad": "rows"} if trains else {})}.items():
+    for name, role in {**driver.arguments_of(builder.geometry), **({"grad": "rows"} if trains else {})}.items():
         for view in VIEWS:
             if role in ("stack", "accumulator") or "innermost" not in view:
                 yield case(f"{name} {view}", "view", name, view=view)

@@ -43,14 +43,16 @@ ASKED: dict[Role, tuple[str, ...]] = {
     "stack": ("transposed", "flattened", "as FP32"),
     "offsets": ("as FP32",),
     "accumulator": ("transposed",),
+    "logits": ("transposed", "flattened", "as BF16", "as FP64"),
+    "bias": ("one row too long", "as FP64"),
 }
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     driver = driver_of(builder.declared.kind)
-    sizes = driver.sizes("shapes", builder)
-    for names in dict.fromkeys([*driver.arguments, *driver.must_refuse]):
-        asked = ASKED[driver.arguments[names]] if names in driver.arguments else ()
+    sizes, arguments = driver.sizes("shapes", builder), driver.arguments_of(builder.geometry)
+    for names in dict.fromkeys([*arguments, *driver.must_refuse]):
+        asked = ASKED[arguments[names]] if names in arguments else ()
         for wrong in dict.fromkeys([*asked, *driver.must_refuse.get(names, ())]):
             yield builder.case(f"{names} {wrong}", sizes=sizes, names=names.split(" and "), wrong=wrong)
 
@@ -91,7 +93,8 @@ def run(context: RankContext) -> None:
     elif wrong == "transposed":
         # PyTorch's own errors protect the caller just as well.
         call.any_form = True
-        errors = (*REFUSALS, RuntimeError) if driver.arguments[names[0]] == "stack" else (Exception,)
+        role = driver.arguments_of(context.geometry)[names[0]]
+        errors = (*REFUSALS, RuntimeError) if role == "stack" else (Exception,)
         refusal = require_refusal(call, names[0], errors)
     else:
         call.any_form, call.inspect = True, False

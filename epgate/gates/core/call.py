@@ -73,6 +73,11 @@ class Call(ABC, Generic[B]):
         return self.results["out"]
 
     @property
+    def answer(self) -> Tensor:
+        """All that the forward pass says of each token, one row a token."""
+        return self.out
+
+    @property
     def first_stray_id(self) -> int:
         return self.geometry.experts
 
@@ -95,7 +100,7 @@ class Call(ABC, Generic[B]):
         """Send the batch's gradient back from the output, or `through` something made from it."""
         top = self.out if through is None else through
         require_history(self.check, top)
-        grad = self.give("grad", lambda: self.own(self.batch.grad))
+        grad = self.give("grad", self.output_gradient)
         self.invoke("backward", lambda grad: torch.autograd.backward(top, grad), grad=grad)
         self.after_backward()
         return self
@@ -126,8 +131,11 @@ class Call(ABC, Generic[B]):
         rows = self.guarded(guard, shape) if guard else torch.empty(shape, dtype=torch.bfloat16, device=self.device)
         return fill(rows, source, self.tokens)
 
-    def guarded(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self._guards[name] = Guarded(shape, torch.bfloat16, self.device)
+    def output_gradient(self) -> Tensor:
+        return self.own(self.batch.grad)
+
+    def guarded(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        self._guards[name] = Guarded(shape, dtype, self.device)
         return self._guards[name].tensor
 
     def give(self, name: str, make: Callable[[], Tensor], watch: bool = True) -> Tensor:

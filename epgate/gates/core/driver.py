@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from epgate.gates.inputs.routing import Routes
 
 # What an argument is, which decides the odd forms that it is tried in.
-Role = Literal["rows", "ids", "weights", "stack", "offsets", "accumulator"]
+Role = Literal["rows", "ids", "weights", "stack", "offsets", "accumulator", "logits", "bias"]
 Sizes = dict[str, int]  # changes to a geometry
 
 
@@ -35,9 +35,17 @@ class Driver(Protocol):
     # Cases that take more than one call, by the name in their `script` parameter.
     scripts: Mapping[str, Callable[[Instance], None]] = {}
     has_experts: bool = False  # it is told I, and each new shape may cost a compilation or a load
+    chooses_experts: bool = False  # it routes by itself, so K and E are part of its recipe
     skips_stray_ids: bool = False  # an id past the last may be left out like -1; otherwise it must be refused
     takes_any_gradient: bool = False  # a strided gradient may not be refused
     backward_in_own_gate: bool = False  # `payload` and `boundaries` leave their backward passes to `gradients`
+
+    def arguments_of(self, geometry: Geometry) -> Mapping[str, Role]:
+        """`arguments`, and those that only this form of layer has."""
+        return self.arguments
+
+    def differentiable_of(self, geometry: Geometry) -> tuple[str, ...]:
+        return self.differentiable
 
     def sizes(self, gate: str, builder: CaseBuilder) -> Sizes:
         """The sizes at which this kind goes through a common gate."""
@@ -95,7 +103,7 @@ class Instance:
 
     def gradients(self, asked: bool | Collection[str] = True) -> tuple[str, ...]:
         """Those of the asked gradients, by default all, that the subject has."""
-        names = self.driver.differentiable if self.context.declared.limits.backward and asked else ()
+        names = self.driver.differentiable_of(self.geometry) if self.context.declared.limits.backward and asked else ()
         return tuple(name for name in names if isinstance(asked, bool) or name in asked)
 
     def call(self, batch: Batch, wants: bool | Collection[str] = False, after: Call[Any] | None = None) -> Call[Any]:
