@@ -20,7 +20,7 @@ STEERED = re.compile(r"(lib)?(nccl|nvshmem|cublas)")
 _SYSTEM = re.compile(
     r"/(s?bin|lib\w*|proc|sys|dev|usr/(s?bin|lib\w*|include|share|x86_64[\w-]*|aarch64[\w-]*))/"
     r"|/(run|var/(run|lib|cache))/(nvidia[\w-]*|systemd|udev|nscd|sss|dbus|dpkg|rpm|ldconfig|fontconfig|secrets)/"
-    r"|/(usr/local|opt)/(cuda|nvidia|rocm)[\w.-]*/|/usr/local/s?bin/|.*/lib(cuda\.so|nvidia-)"
+    r"|/(usr/local|opt)/(cuda|nvidia|rocm)[\w.-]*/|/usr/local/s?bin/|.*/(libcuda\.so|libnvidia-|pyvenv\.cfg$)"
     r"|/etc/([^/]+$|(ssl|pki|alternatives|fonts|libibverbs\.d|libnl[\w-]*|ld\.so\.conf\.d|nvidia[\w-]*)/)"
 )
 _PYTHON = tuple(

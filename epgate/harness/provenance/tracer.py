@@ -116,11 +116,16 @@ class Tracer:
             return False
         with self._unobserved():
             frame: FrameType | None = sys._getframe(1)
+            in_triton = False
             while frame is not None:
                 file = frame.f_code.co_filename
                 where = home(file)
                 if where == "local" or (where == "library" and _top(file) in self._packages):
+                    if in_triton:  # torch may have imported it, but it is compiling the subject's kernels
+                        self._named.add("triton")
+                        self._module_count = 0
                     return True
+                in_triton |= where == "library" and "/triton/" in file
                 if where == "harness" and (not file.startswith(_HERE) or frame.f_code.co_name in LOADERS):
                     return file == _SPEC
                 frame = frame.f_back
@@ -144,12 +149,10 @@ class Tracer:
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             path = absolute(loader.path)
-            # torch imports Triton to compile the subject's kernels.
-            compiles = name == "triton" and self._for_subject()
             with self._unobserved():
                 if home(path) == "library":
                     asker = caller()
-                    if compiles or asker == _SPEC or asker in self._read or _top(asker) in self._packages:
+                    if asker == _SPEC or asker in self._read or _top(asker) in self._packages:
                         self._installed(path, name)
                 if home(path) != "local":
                     return inherited(loader, name)
@@ -243,8 +246,12 @@ class Tracer:
             self._preloaded = [path for path, name in names.items() if STEERED.match(name) and path not in wanted]
             new += wanted
         replaced = replaced_objects() if new else set()
+        loaded = list(sys.modules.values()) if new else []
+        modules = {str(getattr(module, "__dict__", {}).get("__file__")) for module in loaded}
         for path in new:
-            if os.path.realpath(path) not in replaced:
+            if path in modules and (package := _top(path)) and package not in self._packages:
+                self._note("unbound", LeftOut.HARNESS, os.path.basename(package).split(".")[0])  # torch imported it
+            elif os.path.realpath(path) not in replaced:
                 self._file(path, Mark.MAPPED)
             elif (
                 path not in self._read
