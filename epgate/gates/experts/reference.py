@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from epgate.gates.core.check import Bounded, Checker
 from epgate.gates.core.chunks import CHUNK, CPU, Ints
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
 from epgate.oracles.experts import EXPERT_WEIGHTS, SwiGLU, whole_slack
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, ceil_div
+
+_SAMPLED_CHANNELS = 16
 
 
 class Reference:
@@ -33,17 +35,26 @@ class Reference:
         return _total([oracle.size(name, among) for oracle in self._wired])
 
     def confirm(self, check: Checker, names: Sequence[str], tokens: Ints) -> None:
-        """Work one route of these tokens out on the CPU too. A whole token of a large model would take seconds."""
-        batch = self.batches[0]
-        token, slot = np.nonzero(batch.routes.ids[tokens] >= 0)
-        if self.device.type == "cpu" or not len(token):
+        """Work one of these tokens out on the CPU too, with a sample of the channels: all would take seconds."""
+        batch, inner = self.batches[0], self.geometry.intermediate
+        routed = tokens[(batch.routes.ids[tokens] >= 0).any(axis=1)]
+        if self.device.type == "cpu" or not len(routed):
             return
-        one = batch.take(tokens[token[-1:]], np.ones(1, np.int64))
-        one.routes.ids[:, np.arange(self.geometry.top_k) != slot[-1]] = -1
-        one = replace(one, weights=torch.ones_like(one.weights))
-        here, there = (Reference([one], self.geometry, device)._oracles[0] for device in (self.device, CPU))
+        one, stride = batch.take(routed[-1:], np.ones(1, np.int64)), ceil_div(inner, _SAMPLED_CHANNELS)
+
+        @cache
+        def sampled(expert: int) -> tuple[Tensor, Tensor]:
+            gate_up, down = batch.experts(np.array([expert]), self.device)
+            return gate_up.unflatten(1, (2, inner))[:, :, ::stride].flatten(1, 2).cpu(), down[:, :, ::stride].cpu()
+
+        def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+            gate_up, down = (torch.cat(parts).to(device) for parts in zip(*map(sampled, some.tolist()), strict=True))
+            return gate_up, down
+
+        narrow = replace(self.geometry, intermediate=ceil_div(inner, stride))
+        here, there = (Reference([replace(one, experts=experts)], narrow, device) for device in (self.device, CPU))
         for name in names:
-            check.confirm(here.exact(name), there.exact(name))
+            check.confirm(here._oracles[0].exact(name), there._oracles[0].exact(name))
 
     @cached_property
     def _wired(self) -> list[SwiGLU]:

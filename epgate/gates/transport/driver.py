@@ -1,5 +1,6 @@
 """The driver for a transport: real dispatch, scripted experts, real combine."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, Self
@@ -24,7 +25,7 @@ class _ScriptedExperts(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor | None, parameter: Tensor, routes: Tensor, call: "TransportCall") -> Tensor:
         # Saved as real experts save their input, so that activation recompute replaces it.
         ctx.save_for_backward(routes)
-        ctx.call = call
+        ctx.call = weakref.proxy(call)  # a cycle through the graph is never collected
         return call.script(call.batch.outputs, *routes.numpy())
 
     @staticmethod
