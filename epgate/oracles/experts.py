@@ -60,8 +60,8 @@ class SwiGLU:
     """One pass, with gradients written out by hand for the output gradient `grad`.
 
     Each method gives one result for the tokens `among`, or for a weight's gradient the experts `among`; by default
-    all. It works through the routes a few experts at a time, about `chunk` elements at once, so the weights and the
-    rows need never exist whole. `ids` and `weights` [G,K] and `among` are on the CPU.
+    all. It works through the routes a few experts at a time, with about `chunks` elements of rows and of
+    weights, so neither need exist whole. `ids` and `weights` [G,K] and `among` are on the CPU.
     """
 
     def __init__(
@@ -73,10 +73,10 @@ class SwiGLU:
         grad: ByToken,
         sizes: tuple[int, int, int],
         device: torch.device,
-        chunk: int,
+        chunks: tuple[int, int],
     ) -> None:
         self._x, self._ids, self._weights, self._experts, self._grad = x, ids, weights, experts, grad
-        (self._count, self._hidden, self._inner), self._device, self._chunk = sizes, device, chunk
+        (self._count, self._hidden, self._inner), self._device, self._chunks = sizes, device, chunks
         self._last: tuple[Tensor, _Routes] | None = None
 
     @classmethod
@@ -85,7 +85,14 @@ class SwiGLU:
         experts, hidden, inner = down.shape
         sizes = experts, hidden, inner
         return cls(
-            x.__getitem__, ids, weights, lambda e: (gate_up[e], down[e]), grad.__getitem__, sizes, x.device, 2**20
+            x.__getitem__,
+            ids,
+            weights,
+            lambda e: (gate_up[e], down[e]),
+            grad.__getitem__,
+            sizes,
+            x.device,
+            (2**20, 2**20),
         )
 
     def exact(self, name: str, among: Tensor | None = None) -> Tensor:
@@ -132,8 +139,8 @@ class SwiGLU:
     def _pieces(self, chosen: Tensor) -> Iterator["_Routes"]:
         experts, order = self._ids.flatten()[chosen].sort(stable=True)
         busy, counts = experts.unique_consecutive(return_counts=True)
-        together = max(1, self._chunk // (3 * self._hidden * self._inner))
-        most = max(_FEWEST_ROWS, self._chunk // max(self._hidden, 2 * self._inner))
+        together = max(1, self._chunks[1] // (3 * self._hidden * self._inner))
+        most = max(_FEWEST_ROWS, self._chunks[0] // max(self._hidden, 2 * self._inner))
         groups = chosen[order].split([int(part.sum()) for part in counts.split(together)])
         for some, group in zip(busy.split(together), groups, strict=True) if len(chosen) else ():
             stacks = None

@@ -31,6 +31,7 @@ class Limits(BaseModel):
     deterministic: bool = True
     batch_invariant: bool = True
     world_invariant: bool = True
+    subgroups: bool = True  # it takes groups other than the default one
     fewer_slots: bool = True  # redundant experts: the constructor takes `slots`
     buffer: bool = True  # redundant experts: it has a `buffer` to destroy
     devices: tuple[Literal["cpu", "cuda"], ...] | None = None

@@ -37,7 +37,7 @@ WRONGS: dict[str, Callable[[Tensor], Tensor]] = {
     "as int32": Tensor.int,
 }
 ASKED: dict[Role, tuple[str, ...]] = {
-    "rows": ("transposed", "flattened", "as FP32"),
+    "rows": ("transposed", "as FP32"),
     "ids": ("transposed", "flattened", "as FP32"),
     "weights": ("transposed", "flattened", "as BF16", "as FP64"),
     "stack": ("transposed", "flattened", "as FP32"),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.catalogue import subgroup_size
-from epgate.gates.core.context import RankContext
+from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.core.driver import Instance, batch_of, driver_of
 from epgate.subjects.lifetime import run_cleanups
 from epgate.subjects.protocols import round_up
@@ -31,6 +31,10 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
 def run(context: RankContext) -> None:
     size, ranks = context.params["size"], np.arange(context.world)
     table = ranks.reshape(-1, size) if context.params["split"] == "consecutive" else ranks.reshape(size, -1).T
+    if callable(unavailable := getattr(context.subject_class, "subgroups_unavailable", None)):
+        reason = context.call("setup", unavailable, context.device.type, context.world)
+        if reason:
+            raise NotMeasured(str(reason))
     # A process may hold only one buffer of some libraries, whichever group it is for.
     context.call("close", run_cleanups)
     groups = [dist.new_group(members.tolist()) for members in table]

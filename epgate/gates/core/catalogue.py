@@ -122,7 +122,8 @@ GATES = [
     *_common("lifetime", "Is its buffer destroyed once, and kept if that fails?", {_REDUNDANT: _EVEN}, needs="buffer"),
     *_common("microbatches", "Are gradients right after later calls, and under recompute?",
              {_SUMS: ("balanced", "uneven", "starved-rank"), (*_EXPERTS, "redundant"): _EVEN}, direction="backward"),
-    *_common("subgroups", "Does it keep to its group, while other groups are at work?", {DISTRIBUTED: _EVEN}),
+    *_common("subgroups", "Does it keep to its group, while other groups are at work?", {DISTRIBUTED: _EVEN},
+             needs="subgroups"),
     *_common("graph-replay", "Does a CUDA graph of it follow new data and routing?", {("combine", *_EXPERTS): _EVEN},
              feature="cuda-graph", device="cuda"),
 

@@ -12,10 +12,15 @@ CPU = torch.device("cpu")
 
 # Elements. On the CPU a chunk should stay in the cache; on a GPU it should outlast its kernel's launch.
 CHUNK = {"cpu": 2**20, "cuda": 2**24}
+WEIGHT_CHUNK = {"cpu": 2**20, "cuda": 2**27}  # an expert takes hundreds of launches, so several go together
 
 
 def rows_a_chunk(width: int, device: torch.device) -> int:
     return max(1, CHUNK[device.type] // max(width, 1))
+
+
+def experts_a_chunk(size: int, device: torch.device) -> int:
+    return max(1, WEIGHT_CHUNK[device.type] // size)
 
 
 def chunks(count: int, step: int) -> Iterator[slice]:

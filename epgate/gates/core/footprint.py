@@ -17,9 +17,18 @@ class Footprint:
     host: int  # on the host, whatever the device
 
 
+# Each pair is without and with a backward pass. The rows' figures are those of the built-in transport.
+_COPIES_OF_ROWS = 6.5, 9.0
+_BYTES_A_WEIGHT = {"wgrad": (4 / 3, 4 / 3), "redundant": (6, 18)}  # otherwise BF16, and an FP32 gradient
+_ORACLE_BYTES_A_WEIGHT = 20, 30  # of the experts that it works on at once
+_ORACLE_WEIGHTS = {"cpu": 2**20, "cuda": 2**27}
+
+
 def footprint(kind: Kind, geometry: Geometry, world: int, device: str, backward: bool) -> Footprint:
-    g = geometry
-    rows = 2 * g.max_tokens * g.top_k * g.hidden
-    weights = 2 * 3 * g.experts // world * g.hidden * g.intermediate if kind in HOLDS_WEIGHTS else 0
-    routing = 64 * world * g.max_tokens * g.top_k
-    return Footprint(rows * (8 if backward else 5) + weights * (3 if backward else 1), routing)
+    routes = geometry.max_tokens * geometry.top_k
+    tensors = 2 * routes * geometry.hidden * _COPIES_OF_ROWS[backward]
+    if kind in HOLDS_WEIGHTS:
+        each = 3 * geometry.hidden * geometry.intermediate
+        tensors += geometry.experts // world * each * _BYTES_A_WEIGHT.get(kind, (2, 6))[backward]
+        tensors += min(geometry.experts * each, max(each, _ORACLE_WEIGHTS[device])) * _ORACLE_BYTES_A_WEIGHT[backward]
+    return Footprint(int(tensors), 64 * world * routes)  # every rank holds the whole world's routing

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from epgate.gates.core.call import Call
 from epgate.gates.core.check import Bounded
-from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, rows_a_chunk
+from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, rows_a_chunk
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
 from epgate.gates.experts.reference import Reference
@@ -27,7 +27,7 @@ def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
 
 
 def fill_stacks(gate_up: Tensor, down: Tensor, source: ExpertWeights, experts: Ints) -> None:
-    for part in chunks(len(experts), rows_a_chunk(3 * down.shape[1:].numel(), down.device)):
+    for part in chunks(len(experts), experts_a_chunk(3 * down.shape[1:].numel(), down.device)):
         gate_up[part], down[part] = source(experts[part], down.device)
 
 
@@ -149,7 +149,8 @@ class ExpertCall(Call[ExpertBatch]):
         self.check.output(got if among is None else got[sound])
         what = f"what was added to {name}.main_grad" if self.uses_main_grad else f"the gradient of {name}"
         expect = partial(self._expect, reference, name, local, self.rigid)
-        self.check.rows("backward", what, got, expect, where, among=among, confirm=False)
+        step = experts_a_chunk(3 * self.geometry.hidden * self.geometry.intermediate, self.device)
+        self.check.rows("backward", what, got, expect, where, among=among, step=step, confirm=False)
 
     def _require_nan(self, stage: str, name: str) -> None:
         """An overflow that is turned back into a number would go unseen by the trainer."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.check import Bounded, Checker
-from epgate.gates.core.chunks import CHUNK, CPU, Ints
+from epgate.gates.core.chunks import CHUNK, CPU, WEIGHT_CHUNK, Ints
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
 from epgate.oracles.experts import EXPERT_WEIGHTS, SwiGLU, whole_slack
 from epgate.subjects.protocols import Geometry, ceil_div
@@ -83,7 +83,7 @@ class Reference:
             lambda tokens: batch.grad(tokens, 0 * tokens),
             (geometry.experts, geometry.hidden, geometry.intermediate),
             device,
-            CHUNK[device.type],
+            (CHUNK[device.type], WEIGHT_CHUNK[device.type]),
         )
 
 

@@ -181,7 +181,10 @@ class Planner:
 
         def memory(*chosen: ModePlan, as_requested: bool = False) -> Memory:
             sizes = [
-                (geometry, mode.gate.direction == "backward")
+                (
+                    geometry,
+                    mode.gate.direction == "backward" or (mode.gate.name == "rerun" and declared.limits.backward),
+                )
                 for mode in chosen
                 if mode.gate.name != _CHECKS_OWN_MEMORY
                 for geometry in ([plan.geometry] if as_requested else (case.geometry for case in mode.cases))

@@ -55,6 +55,12 @@ class DeepEPSubject:
             return f"the built-in routings send a token to more than the {MAX_NODES_A_TOKEN} nodes that DeepEP takes"
         return library.obstacle(world, cls.low_latency)
 
+    @classmethod
+    def subgroups_unavailable(cls, device: str, world: int) -> str | None:
+        if cls.low_latency and device == "cuda" and library.ranks_share_gpus(world):
+            return "NVSHMEM cannot start for several groups whose ranks share a GPU"
+        return None
+
     def receipt_notes(self) -> list[str]:
         kernels = "low-latency" if self.low_latency else "internode" if self.world > RANKS_A_NODE else "intranode"
         return [f"{self.package.__name__}.Buffer, {kernels} kernels, overlap={self.overlap}"]

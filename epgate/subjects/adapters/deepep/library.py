@@ -68,6 +68,10 @@ def obstacle(world: int, low_latency: bool) -> str | None:
     return None
 
 
+def ranks_share_gpus(world: int) -> bool:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world)) > torch.cuda.device_count()
+
+
 def dense(tensor: Tensor) -> Tensor:
     """As DeepEP's kernels read it: row-major, from a 16-byte boundary. It checks only the first."""
     tensor = tensor.detach()
