@@ -1,54 +1,49 @@
-"""SwiGLU experts on stacked weights in FP64, and how far from that a sound layer may be, element by element.
+"""Experts on stacked weights in FP64, and how far from that a sound layer may be, element by element.
 
 A sound layer sums each GEMM in FP32 or better, in any order, and may truncate there as tensor cores do. All else
 may be rounded to BF16: products, GEMM results, each step of the activation, routing weights, and the running sums
-over a token's slots and over an expert's rows. Routing weights may be applied before or after the down projection.
+over a token's slots and over an expert's rows. Routing weights may be applied before or after the down projection,
+or where they weigh the input, before or after the first. A bias may be added anywhere in its sum.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from epgate.oracles.activations.formula import Formula
+from epgate.oracles.activations.swiglu import swiglu
 from epgate.oracles.bounds import growth
+from epgate.oracles.interval import SATURATED as SATURATED
+from epgate.oracles.interval import Interval
 
 # The results, by name: the output, and the gradient of each input.
 OUT = "out"
 EXPERT_WEIGHTS = ("w_gate_up", "w_down")
+BIASES = ("b_gate_up", "b_down")
+BY_EXPERT = (*EXPERT_WEIGHTS, *BIASES)
 DIFFERENTIABLE = ("x", "weights", *EXPERT_WEIGHTS)
 
 ByToken = Callable[[Tensor], Tensor]  # token numbers [n] -> their rows [n,H]
-ExpertWeights = Callable[[Tensor], tuple[Tensor, Tensor]]  # expert ids [n] -> [n,2I,H], gate half first, and [n,H,I]
+# Expert ids [n] -> weights [n,2I,H], gate half first, and [n,H,I]; or biases [n,2I] and [n,H]. With no gate, 2I is I.
+ExpertWeights = Callable[[Tensor], tuple[Tensor, Tensor]]
 _FEWEST_ROWS = 256  # at a time, so that a pass over an expert's weights serves many
 
 WHOLE = 256  # BF16 holds every whole number up to this
-SATURATED = 64.0  # from here on sigmoid is 1 even in FP64, so SiLU is the identity and its slope is 1
-FAST_SIGMOID = 2.0**-11  # kernels build sigmoid on the hardware's tanh, whose error is at most this
-_STEEPEST, _MOST_CURVED = 1.1, 0.5  # the largest first and second derivatives of SiLU
+SWIGLU = swiglu()
 
 # BF16 roundings that one term can meet, besides those of the sum over slots or rows.
 _GEMM = 2  # the product, and the result
 _WEIGHT = 2  # narrowing a routing weight, and multiplying by it
-_FORWARD = 1 + _WEIGHT + _GEMM  # from SiLU's result to the output
+_FORWARD = 1 + _WEIGHT + _GEMM  # from the gate curve's result to the output
 _BACKWARD = _WEIGHT + _GEMM + 2 + _GEMM + 1  # from the output's gradient, through two products, to gate plus up
 
 
-def silu(gate: Tensor, spread: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-    """SiLU, and the most that a computed one differs from it when its argument is off by `spread`."""
-    value = gate * torch.sigmoid(gate)
-    moved = _STEEPEST * spread
-    # Exponential, sum, reciprocal, product.
-    return value, moved + growth(bf16=4) * (value.abs() + moved) + FAST_SIGMOID * (gate.abs() + spread)
-
-
-def silu_slope(gate: Tensor, spread: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-    """The same for SiLU's derivative, s + g s (1 - s), whose subtraction magnifies the error of the sigmoid s."""
-    sigmoid, largest, reach = torch.sigmoid(gate), torch.sigmoid(gate + spread), gate.abs() + spread
-    from_sigmoid = (growth(bf16=3) * largest + FAST_SIGMOID) * (1 + reach)
-    from_rest = growth(bf16=6) * largest * (1 + reach * torch.sigmoid(spread - gate))
-    return sigmoid * (1 + gate * (1 - sigmoid)), _MOST_CURVED * spread + from_sigmoid + from_rest
+def _moved(values: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
 
 
 def _growth(roundings: Tensor | int) -> Tensor:
@@ -56,12 +51,13 @@ def _growth(roundings: Tensor | int) -> Tensor:
     return (1 + growth(bf16=1)) ** torch.as_tensor(roundings).double().clamp(max=2**14) - 1
 
 
-class SwiGLU:
+class ExpertPass:
     """One pass, with gradients written out by hand for the output gradient `grad`.
 
     Each method gives one result for the tokens `among`, or for a weight's gradient the experts `among`; by default
     all. It works through the routes a few experts at a time, with about `chunks` elements of rows and of
-    weights, so neither need exist whole. `ids` and `weights` [G,K] and `among` are on the CPU.
+    weights, so neither need exist whole. `ids` and `weights` [G,K] and `among` are on the CPU. With `on_input` a
+    routing weight multiplies the expert's input, and not its output.
     """
 
     def __init__(
@@ -74,25 +70,44 @@ class SwiGLU:
         sizes: tuple[int, int, int],
         device: torch.device,
         chunks: tuple[int, int],
+        *,
+        formula: Formula = SWIGLU,
+        biases: ExpertWeights | None = None,
+        on_input: bool = False,
     ) -> None:
+        self._formula, self._biases, self._on_input = formula, biases, on_input
         self._x, self._ids, self._weights, self._experts, self._grad = x, ids, weights, experts, grad
         (self._count, self._hidden, self._inner), self._device, self._chunks = sizes, device, chunks
         self._last: tuple[Tensor, _Routes] | None = None
 
     @classmethod
-    def of(cls, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, grad: Tensor) -> "SwiGLU":
+    def of(
+        cls,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        grad: Tensor,
+        *,
+        formula: Formula = SWIGLU,
+        biases: Sequence[Tensor] = (),
+        on_input: bool = False,
+    ) -> "ExpertPass":
         """For whole tensors on the CPU."""
         experts, hidden, inner = down.shape
-        sizes = experts, hidden, inner
         return cls(
             x.__getitem__,
             ids,
             weights,
-            lambda e: (gate_up[e], down[e]),
+            lambda some: (gate_up[some], down[some]),
             grad.__getitem__,
-            sizes,
+            (experts, hidden, inner),
             x.device,
             (2**20, 2**20),
+            formula=formula,
+            biases=(lambda some: (biases[0][some], biases[1][some])) if biases else None,
+            on_input=on_input,
         )
 
     def exact(self, name: str, among: Tensor | None = None) -> Tensor:
@@ -112,14 +127,16 @@ class SwiGLU:
         return torch.bincount(self._ids[self._ids >= 0], minlength=self._count)
 
     def _total(self, name: str, among: Tensor | None, measure: Callable[["_Routes"], Tensor]) -> Tensor:
-        (tokens, slots), by_expert, device = self._ids.shape, name in EXPERT_WEIGHTS, self._device
+        (tokens, slots), by_expert, device = self._ids.shape, name in BY_EXPERT, self._device
         among = torch.arange(self._count if by_expert else tokens) if among is None else among
         # One more entry takes the padding.
         place = torch.full(((self._count if by_expert else tokens) + 1,), len(among))
         place[among] = torch.arange(len(among))
         if by_expert:
             chosen = (place[self._ids.flatten()] < len(among)).nonzero().flatten()
-            shape = (self._hidden, self._inner) if name == "w_down" else (2 * self._inner, self._hidden)
+            first = self._inner * (2 if self._formula.up else 1)
+            shape: tuple[int, ...] = (self._hidden, self._inner) if name.endswith("down") else (first, self._hidden)
+            shape = shape[: 1 if name in BIASES else 2]
             total = torch.zeros(len(among), *shape, dtype=torch.float64, device=device)
         else:
             chosen = (among[:, None] * slots + torch.arange(slots))[self._ids[among] >= 0]
@@ -173,7 +190,21 @@ class SwiGLU:
         if not (blocks == 1).all():
             gate_up, down = (stack.index_select(0, _moved(owner, device)) for stack in (gate_up, down))
         share = _moved(self._weights.flatten()[real], device).double()[:, :, None].masked_fill(padding, 0.0)
-        return _Routes(route, some[owner], rows(self._x), share, gate_up, down, partial(rows, self._grad))
+        biases = [bias.double()[_moved(owner, device), None] for bias in self._biases(some)] if self._biases else []
+        grad = partial(rows, self._grad)
+        return _Routes(
+            route,
+            some[owner],
+            rows(self._x),
+            share,
+            gate_up,
+            down,
+            grad,
+            self._formula,
+            biases,
+            self._on_input,
+            padding,
+        )
 
 
 @dataclass
@@ -191,90 +222,121 @@ class _Routes:
     gate_up: Tensor
     down: Tensor
     make_grad: Callable[[], Tensor]
+    formula: Formula
+    biases: list[Tensor]  # [B,1,2I] and [B,1,H], or none
+    on_input: bool
+    padding: Tensor  # [B,n,1]
 
     def __post_init__(self) -> None:
-        self._gate, self._up = (self.x @ self.gate_up.mT).chunk(2, dim=2)
+        first = self._input @ self.gate_up.mT
+        self._halves = self._split(first + self.biases[0] if self.biases else first)
 
     def exact(self, name: str) -> Tensor:
-        return self._linear(name, self._factor(name), signed=True)
+        return self._linear(name, self._factor(name), 1.0, signed=True)
 
     def size(self, name: str) -> Tensor:
-        return self._linear(name, self._factor(name).abs(), signed=False)
+        return self._linear(name, self._factor(name).abs(), 1.0, signed=False)
 
     def slack(self, name: str, slots: int, rows: Tensor) -> Tensor:
-        act, slope, up = self._largest
-        largest = torch.cat([slope * up, act], dim=2) if _through_slopes(name) else act * up
-        roundings = {"weights": _FORWARD + _GEMM}.get(name, _BACKWARD if _through_slopes(name) else _FORWARD)
+        sloped = name in through_slopes(self.on_input)
+        largest = self._product(self._computed, sloped, lambda part: part.largest)
+        roundings = (_BACKWARD if sloped else _FORWARD) + _GEMM * (name == "weights") + bool(self.biases)
         error = _moved(_growth(roundings + _addends(name, slots, rows[self.expert])), self.x.device)
         sums = 2 * (sum(self.gate_up.shape[1:]) + int(rows.max()))  # a truncation costs two roundings
-        excess = largest * (1 + error) * (1 + growth(fp32=sums)) - self._factor(name).abs()
-        return self._linear(name, excess, signed=False)
+        most = (1 + error) * (1 + growth(fp32=sums))
+        return self._linear(name, largest * most - self._factor(name).abs(), most - 1, signed=False)
+
+    def _split(self, first: Tensor) -> Sequence[Tensor]:
+        return first.chunk(2 if self.formula.up else 1, dim=2)
 
     def _factor(self, name: str) -> Tensor:
-        gate, up, sigmoid = self._gate, self._up, self._sigmoid
-        if _through_slopes(name):
-            return torch.cat([up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid], dim=2)
-        return gate * sigmoid * up
+        return self._product(
+            [Interval(half) for half in self._halves], name in through_slopes(self.on_input), lambda p: p.value
+        )
+
+    def _product(self, halves: Sequence[Interval], sloped: bool, of: Callable[[Interval], Tensor]) -> Tensor:
+        """The activation, or its slope in each half."""
+        gate, up = self.formula.gate, self.formula.up
+        if up is None:
+            return of((gate.slope if sloped else gate.value)(halves[0]))
+        left, right = of(gate.value(halves[0])), of(up.value(halves[1]))
+        if not sloped:
+            return left * right
+        return torch.cat([of(gate.slope(halves[0])) * right, left * of(up.slope(halves[1]))], dim=2)
 
     @cached_property
-    def _sigmoid(self) -> Tensor:
-        return torch.sigmoid(self._gate)
+    def _input(self) -> Tensor:
+        return self.x * self.share if self.on_input else self.x
 
     @cached_property
     def _grad(self) -> Tensor:
         return self.make_grad()
 
     @cached_property
-    def _largest(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The most that a sound layer can make of SiLU, of its slope and of the up value."""
-        error = growth(bf16=_GEMM, fp32=2 * self.x.shape[2])
-        gate_error, up_error = (self.x.abs() @ self.gate_up.abs().mT * error).chunk(2, dim=2)
-        (act, act_error), (slope, slope_error) = silu(self._gate, gate_error), silu_slope(self._gate, gate_error)
-        return act.abs() + act_error, slope.abs() + slope_error, self._up.abs() + up_error
+    def _computed(self) -> list[Interval]:
+        """The gate and up values, with how far a sound layer's may be from them."""
+        size = self._input.abs() @ self.gate_up.abs().mT
+        roundings = _GEMM + bool(self.biases) + _WEIGHT * self.on_input
+        error = growth(bf16=roundings, fp32=2 * (self.x.shape[2] + bool(self.biases)))
+        errors = self._split((size + self.biases[0].abs() if self.biases else size) * error)
+        return [Interval(*pair) for pair in zip(self._halves, errors, strict=True)]
 
-    def _linear(self, name: str, factor: Tensor, signed: bool) -> Tensor:
+    def _linear(self, name: str, factor: Tensor, constant: Tensor | float, signed: bool) -> Tensor:
+        """`constant` stands beside the factor as the activation that the down bias is the weight of."""
         f = torch.positive if signed else torch.abs
+        # Padding is dropped by its share of 0.
+        after = (~self.padding).double() if self.on_input else f(self.share)
         if name == OUT:
-            return (factor * f(self.share)) @ f(self.down).mT
+            out = (factor * after) @ f(self.down).mT
+            return out + f(self.biases[1]) * after * constant if self.biases else out
         if name == "w_down":
-            return f(self._grad).mT @ (factor * f(self.share))
+            return f(self._grad).mT @ (factor * after)
+        if name == "b_down":
+            return (f(self._grad) * after * constant).sum(dim=1)
         d_act = f(self._grad) @ f(self.down)
+        if name == "weights" and not self.on_input:
+            total = (d_act * factor).sum(dim=2)
+            return total + (f(self._grad) * f(self.biases[1]) * constant).sum(dim=2) if self.biases else total
+        d_pre = (d_act * after).repeat(1, 1, len(self._halves)) * factor
+        if name == "b_gate_up":
+            return d_pre.sum(dim=1)
+        if name == "w_gate_up":
+            return d_pre.mT @ f(self._input)
+        d_input = d_pre @ f(self.gate_up)
         if name == "weights":
-            return (d_act * factor).sum(dim=2)
-        d_pre = (d_act * f(self.share)).repeat(1, 1, 2) * factor
-        return d_pre @ f(self.gate_up) if name == "x" else d_pre.mT @ f(self.x)
+            return (d_input * f(self.x)).sum(dim=2)
+        return d_input * f(self.share) if self.on_input else d_input
 
 
-def whole_slack(name: str, size: Tensor, unit: Tensor | float, slots: int, rows: Tensor) -> Tensor:
+def through_slopes(on_input: bool) -> tuple[str, ...]:
+    """The results that the activation's slopes enter."""
+    return ("x", "w_gate_up", "b_gate_up", *(["weights"] if on_input else []))
+
+
+def whole_slack(name: str, size: Tensor, unit: Tensor | float, slots: int, rows: Tensor, more: int = 0) -> Tensor:
     """For a result of this `size`, whose every term is a whole multiple of `unit`. `rows` counts its experts'.
 
-    Every gate must be saturated, and no gate or up value a sum of opposite signs. Up to 256 units nothing then needs
-    more than 8 bits, so every program is exact.
+    Every gate and up value must lie where its curve is exact, and none be a rounded sum of opposite signs. Up to 256
+    units nothing then needs more than 8 bits, so every program is exact. `more` are roundings that plain SwiGLU lacks.
     """
     # Both projections count here, and one more rounding covers all that FP32 loses in sums this short.
-    error = _growth(2 * _GEMM + _BACKWARD + _addends(name, slots, rows) + 1).to(size.device)
-    return size * (size > WHOLE * unit) * error
+    error = _growth(2 * _GEMM + _BACKWARD + _addends(name, slots, rows) + 1 + more).to(size.device)
+    return size * (size > WHOLE * unit) * (error[..., 0] if name in BIASES else error)
 
 
 def _addends(name: str, slots: int, rows: Tensor) -> Tensor:
     """The length of the running sum that a result ends in: over an expert's rows, or over a token's slots."""
-    return rows[:, None, None] if name in EXPERT_WEIGHTS else torch.tensor(0 if name == "weights" else slots)
+    return rows[:, None, None] if name in BY_EXPERT else torch.tensor(0 if name == "weights" else slots)
 
 
-def _moved(values: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+def weighted_sum_slack(products: Tensor, weights: Tensor, more: int = 0) -> Tensor:
+    """[T,H], before the last rounding, for exact `products` [T,K,H] of known expert outputs and `weights` [T,K].
 
-
-def _through_slopes(name: str) -> bool:
-    return name in ("x", "w_gate_up")
-
-
-def weighted_sum_slack(products: Tensor, weights: Tensor) -> Tensor:
-    """[T,H], before the last rounding, for exact `products` [T,K,H] of known expert outputs and `weights` [T,K]."""
+    `more` are the roundings that an expert's output may or may not have met.
+    """
     narrowed = (weights.bfloat16() != weights).any(dim=1, keepdim=True)
     addends = (products != 0).sum(dim=1)
     # A lone product of two BF16 numbers is rounded once, and that is the last rounding.
-    roundings = narrowed + torch.where(addends > 1, addends, 0)
+    roundings = more + narrowed + torch.where(addends > 1, addends, 0)
     error = (1 + _growth(roundings)) * (1 + growth(fp32=products.shape[1] + 1)) - 1
     return products.abs().sum(dim=1) * error * (roundings > 0)

@@ -14,7 +14,8 @@ from epgate.gates.core.driver import Instance
 from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import model_widths, small
-from epgate.oracles.experts import SATURATED, silu, silu_slope
+from epgate.oracles.activations.swiglu import silu, silu_slope
+from epgate.oracles.interval import SATURATED, Interval
 from epgate.subjects.protocols import ceil_div
 
 TOKENS = 128  # in the world
@@ -46,12 +47,19 @@ def run(context: RankContext) -> None:
         batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
         call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
         gates = gates[call.span]
-        exact, slack = silu(gates)
-        value = Bounded(exact, slack.masked_fill(gates >= SATURATED, 0.0))
+        act, slope = (curve(Interval(gates, 0 * gates)) for curve in (silu, silu_slope))
+        value = Bounded(act.value, (act.largest - act.value.abs()).masked_fill(gates >= SATURATED, 0.0))
         _compare(call, "experts", "SiLU", call.out[:, :count], gates, value)
         if (d_x := call.results.get("x")) is not None:
             _compare(call, "backward", "the gradient of the up value", d_x[:, count : 2 * count], gates, value)
-            _compare(call, "backward", "the derivative of SiLU", d_x[:, :count], gates, Bounded(*silu_slope(gates)))
+            _compare(
+                call,
+                "backward",
+                "the derivative of SiLU",
+                d_x[:, :count],
+                gates,
+                Bounded(slope.value, slope.largest - slope.value.abs()),
+            )
         context.tick()
 
 

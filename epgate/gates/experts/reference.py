@@ -11,7 +11,7 @@ from torch import Tensor
 from epgate.gates.core.check import Bounded, Checker
 from epgate.gates.core.chunks import CHUNK, CPU, WEIGHT_CHUNK, Ints
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
-from epgate.oracles.experts import EXPERT_WEIGHTS, SwiGLU, whole_slack
+from epgate.oracles.experts import EXPERT_WEIGHTS, ExpertPass, whole_slack
 from epgate.subjects.protocols import Geometry, ceil_div
 
 _SAMPLED_CHANNELS = 16
@@ -57,7 +57,7 @@ class Reference:
             check.confirm(here._oracles[0].exact(name), there._oracles[0].exact(name))
 
     @cached_property
-    def _wired(self) -> list[SwiGLU]:
+    def _wired(self) -> list[ExpertPass]:
         return [self._oracle(batch, batch.wiring.weights) for batch in self.batches if batch.wiring]
 
     def _slack(self, name: str, among: Tensor) -> Tensor:
@@ -73,9 +73,9 @@ class Reference:
         rows = rows[among] if name in EXPERT_WEIGHTS else rows
         return whole_slack(name, self.size(name, among), unit, self.geometry.top_k, rows)
 
-    def _oracle(self, batch: ExpertBatch, experts: ExpertWeights) -> SwiGLU:
+    def _oracle(self, batch: ExpertBatch, experts: ExpertWeights) -> ExpertPass:
         geometry, device = self.geometry, self.device
-        return SwiGLU(
+        return ExpertPass(
             lambda tokens: batch.x(tokens, 0 * tokens),
             torch.from_numpy(batch.routes.ids),
             batch.weights,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from epgate.oracles.experts import OUT, SwiGLU
+from epgate.oracles.experts import OUT, ExpertPass
 from epgate.subjects.protocols import Geometry
 
 STEPS = 100
@@ -86,8 +86,8 @@ def loss_slack(out: Tensor, slack: Tensor, target: Tensor) -> Tensor:
 def oracle_step(model: Model, x: Tensor, target: Tensor, rate: float) -> float:
     """One step of the unsharded model in FP64. Returns the loss before it."""
     inputs = x, *route(model.router, x), model.gate_up, model.down
-    out = SwiGLU.of(*inputs, torch.zeros_like(x)).exact(OUT)
-    oracle = SwiGLU.of(*inputs, loss_gradient(out, target))
+    out = ExpertPass.of(*inputs, torch.zeros_like(x)).exact(OUT)
+    oracle = ExpertPass.of(*inputs, loss_gradient(out, target))
     d_scores, d_gate_up, d_down = (oracle.exact(name).float() for name in ("weights", "w_gate_up", "w_down"))
     update(model, x, d_scores, d_gate_up, d_down, rate)
     return float(loss(out, target))

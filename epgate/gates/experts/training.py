@@ -25,7 +25,7 @@ from epgate.gates.core.driver import Instance
 from epgate.gates.experts import toy_model as toy
 from epgate.gates.experts.call import set_main_grad
 from epgate.gates.inputs.sizes import square
-from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, SwiGLU
+from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, ExpertPass
 
 SAMPLES = 32  # a step
 WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
@@ -169,7 +169,7 @@ def run(context: RankContext) -> None:
         if first:
             d_x, d_scores = (parts.sum(dim=0) for parts in by_rank[:2])
             d_gate_up, d_down = (shards.flatten(0, 1)[order] for shards in by_rank[2:])
-            oracle = SwiGLU.of(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
+            oracle = ExpertPass.of(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
             losses.append(_judge_loss(context, oracle, out, target))
             _judge_gradients(context, oracle, d_x, d_scores, d_gate_up, d_down)
             toy.update(model, x, d_scores, d_gate_up, d_down, rate)
@@ -182,7 +182,7 @@ def run(context: RankContext) -> None:
         )
 
 
-def _judge_loss(context: RankContext, oracle: SwiGLU, out: Tensor, target: Tensor) -> float:
+def _judge_loss(context: RankContext, oracle: ExpertPass, out: Tensor, target: Tensor) -> float:
     check, exact, slack = context.check, oracle.exact(OUT), oracle.slack(OUT)
     loss, step = toy.loss(out.double(), target), f"step {check.step + 1}"
     _compare(context, "experts", "the output", out, Bounded(exact, slack), axes("sample", "column"))
@@ -197,7 +197,7 @@ def _judge_loss(context: RankContext, oracle: SwiGLU, out: Tensor, target: Tenso
     return float(loss)
 
 
-def _judge_gradients(context: RankContext, oracle: SwiGLU, *gradients: Tensor) -> None:
+def _judge_gradients(context: RankContext, oracle: ExpertPass, *gradients: Tensor) -> None:
     for name, got in zip(DIFFERENTIABLE, gradients, strict=True):
         if name in EXPERT_WEIGHTS:
             what, where = f"{name}.main_grad", axes("expert", "row", "column")
