@@ -108,6 +108,32 @@ class WeightsReshaped(Loop):
         return super().read(name, stack.reshape(self.shape_of(name)))
 
 
+@fault("shapes")
+class TokensReshaped(Loop):
+    """Reshapes x to [T,H], so a transposed one is taken."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        return super().forward(x.reshape(-1, self.geometry.hidden), expert_ids, weights, w_gate_up, w_down)
+
+
+@fault("shapes")
+class IdsReshaped(Loop):
+    """Reshapes the ids to [T,K], so transposed ones are taken."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        return super().forward(x, expert_ids.reshape(-1, self.geometry.top_k), weights, w_gate_up, w_down)
+
+
+@fault("shapes")
+class RoutingWeightsReadAsFP32(Loop):
+    """Reads the bytes of FP64 routing weights as FP32."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        if weights.dtype == torch.float64:
+            weights = weights.flatten().view(torch.float32)[: weights.numel()].view(weights.shape)
+        return super().forward(x, expert_ids, weights, w_gate_up, w_down)
+
+
 @fault("right-or-refused")
 class WeightStridesIgnored(Loop):
     """Reads the expert weights as contiguous, whatever their strides."""

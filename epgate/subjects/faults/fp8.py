@@ -1,4 +1,4 @@
-"""FP8 dispatch over all-to-all: a sound wire, and the usual ways to get a scale wrong."""
+"""FP8 dispatch over all-to-all: sound wires, and the usual ways to get a scale wrong."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epgate.subjects.adapters.deepep.fp8 import GROUP, quantise
 from epgate.subjects.faults import fault, sound
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, round_up
 from epgate.subjects.transports.routes import Handle, RouteMover, check_dispatch
 
 
@@ -41,8 +41,27 @@ class FloatScales:
         return scales
 
 
+@sound
 class PowerScales(FloatScales):
+    """Sends E4M3 data, with FP32 scales that are powers of two."""
+
     wire = "fp8_pow2"
+
+
+@sound
+class PackedScales(FloatScales):
+    """Sends E4M3 data, with the scales' exponents packed four to a word."""
+
+    wire = "fp8_ue8m0"
+
+    def cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        data, scales = quantise(x, "fp8_pow2")
+        codes = torch.nn.functional.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[1] % 4)).to(torch.uint8)
+        return data, self.packed(codes.unflatten(1, (-1, 4)))
+
+    def packed(self, codes: Tensor) -> Tensor:
+        """uint8 [T,n,4] -> int32 [T,n]."""
+        return (codes.int() << torch.arange(0, 32, 8, device=codes.device)).sum(dim=2).int()
 
 
 def _groups(x: Tensor) -> Tensor:
@@ -114,18 +133,14 @@ class ScalesReadWithPaddedRows(FloatScales):
 
     def received(self, scales: Tensor) -> Tensor:
         rows, groups = scales.shape
-        padded = rows + -rows % 16
+        padded = round_up(rows, 16)
         memory = torch.nn.functional.pad(scales.T.flatten(), (0, (padded - rows) * groups))
         return memory.view(groups, padded).T[:rows]
 
 
 @fault("scales")
-class WordsPackedBackwards(FloatScales):
+class WordsPackedBackwards(PackedScales):
     """The first group's exponent goes into a word's highest byte."""
 
-    wire = "fp8_ue8m0"
-
-    def cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        data, scales = quantise(x, "fp8_pow2")
-        codes = torch.nn.functional.pad(scales.view(torch.int32) >> 23, (0, -scales.shape[1] % 4)).to(torch.uint8)
-        return data, codes.unflatten(1, (-1, 4)).flip(2).view(torch.int32).squeeze(2)
+    def packed(self, codes: Tensor) -> Tensor:
+        return super().packed(codes.flip(2))

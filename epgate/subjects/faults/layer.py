@@ -3,7 +3,13 @@
 from torch import Tensor
 
 from epgate.subjects.faults import fault
-from epgate.subjects.faults.experts import MainGradOverwritten, RoutesCachedByAddress, SplitKInArrivalOrder, rounded
+from epgate.subjects.faults.experts import (
+    MainGradOverwritten,
+    RoutesCachedByAddress,
+    SplitKInArrivalOrder,
+    WeightsReshaped,
+    rounded,
+)
 from epgate.subjects.faults.experts_sound import LoopOnRanks
 from epgate.subjects.faults.hooks import with_gradient
 
@@ -72,6 +78,11 @@ class LayerSendsFP16(LoopOnRanks):
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return super().exchange(rows.half().to(rows.dtype) if rows.is_floating_point() else rows, sent, received)
+
+
+@fault("shapes")
+class LayerWeightsReshaped(LoopOnRanks, WeightsReshaped):
+    """Reshapes the expert weights where it should check them, so transposed ones are taken."""
 
 
 @fault("right-or-refused")

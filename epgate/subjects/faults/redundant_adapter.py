@@ -70,6 +70,35 @@ class RoundsBusyGroupsTwice(RedundantExperts):
         return out
 
 
+@fault("rerun")
+class ChannelsInArrivalOrder(RedundantExperts):
+    """Sums the down projection in an order that changes from call to call, as atomic additions do."""
+
+    def experts_forward(self, rows: Tensor, layer: Layer, layout: Layout) -> Tensor:
+        at = torch.randperm(self.geometry.intermediate, device=rows.device)
+        mixed: Rows = [row and Expert(row.gate[at], row.up[at], row.down[:, at]) for row in layer.storage.weights]
+        return swiglu.forward(rows, layout.cu_seqlens, mixed, self.buffer.padding)
+
+
+@fault("microbatches")
+class BackwardOnlyFromEitherEnd(RedundantExperts):
+    """Prefetches again for the backward pass of its oldest and its latest forward pass, and of none between."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._waiting: list[Layout] = []
+
+    def experts_forward(self, rows: Tensor, layer: Layer, layout: Layout) -> Tensor:
+        self._waiting.append(layout)
+        return super().experts_forward(rows, layer, layout)
+
+    def experts_backward(self, grad: Tensor, rows: Tensor, layer: Layer, layout: Layout) -> Tensor:
+        if layout is not self._waiting[0] and layout is not self._waiting[-1]:
+            self._resident = layout
+        self._waiting = [other for other in self._waiting if other is not layout]
+        return super().experts_backward(grad, rows, layer, layout)
+
+
 @fault("sequence")
 class SlotTagWraps(RedundantExperts):
     """Marks filled slots with a 6-bit step number, and takes them for fresh once that wraps."""

@@ -1,5 +1,7 @@
 """Sound `wgrad` subjects that differ in legal ways, and faults that each change one step of them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,16 +17,20 @@ class WgradLoop:
     kind = "wgrad"
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        self.geometry = geometry
         self.shape = geometry.experts, geometry.hidden, geometry.intermediate
 
     def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
         ends = self.ends(offsets, len(grad_rows))
-        for matrix, start, end in zip(self.buffer(out), [0, *ends], ends, strict=False):
+        for matrix, start, end in zip(self.slices(self.buffer(out)), [0, *ends], ends, strict=False):
             self.add(matrix, *self.rows(grad_rows, act_rows, slice(start, end)))
 
     def buffer(self, out: Tensor) -> Tensor:
         require("out", out, torch.float32, self.shape)
         return out
+
+    def slices(self, out: Tensor) -> Sequence[Tensor]:
+        return out.unbind()
 
     def ends(self, offsets: Tensor, rows: int) -> list[int]:
         return offsets.tolist()
@@ -102,6 +108,22 @@ class WgradRefusesTooLate(WgradLoop):
         if out.shape != self.shape:
             out[0, 0] = 0
         return super().buffer(out)
+
+
+@fault("shapes")
+class WgradReshapesItsRows(WgradLoop):
+    """Reshapes `act_rows` to [N,I], so transposed ones are taken."""
+
+    def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
+        super().accumulate(grad_rows, act_rows.reshape(-1, self.geometry.intermediate), offsets, out)
+
+
+@fault("shapes")
+class WgradReadsOffsetsAsInt32(WgradLoop):
+    """Reads the bytes of its offsets as int32, whatever their dtype."""
+
+    def ends(self, offsets: Tensor, rows: int) -> list[int]:
+        return super().ends(offsets.view(torch.int32) if offsets.element_size() == 4 else offsets, rows)
 
 
 @fault("boundaries")
