@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from epgate.gates.core.check import raw
+from epgate.gates.core.snapshot import raw
 from epgate.subjects.bridge import Bridge
 
 

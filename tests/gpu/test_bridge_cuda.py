@@ -8,6 +8,8 @@ import torch
 
 from epgate.subjects.bridge import Bridge
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows, multiply_weight
+from epgate.subjects.bridge.scales import scaled_rows
+from epgate.subjects.protocols import ceil_div
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -122,6 +124,89 @@ def test_small_layers_agree_with_the_cpu_and_with_each_other(sizes):
         assert torch.equal(mine, other)
         for tensor in (mine, plain):
             assert (tensor.cpu().double() - want.double()).norm() <= 2**-8 * want.double().norm()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("rows", "hidden"), [(0, 128), (150, 256), (33, 67), (40, 160)])
+def test_small_fp8_rows_give_the_bits_of_their_bf16_values(layout, rows, hidden):
+    x, ids, scores, w_gate_up, w_down, grad = (tensor.cuda() for tensor in layer_inputs(rows, hidden, 72))
+    codes = LAYOUTS[layout](x.cpu().to(torch.float8_e4m3fn).view(torch.uint8)).view(torch.float8_e4m3fn)
+    scales = torch.randint(120, 130, (rows, ceil_div(hidden, 32)), dtype=torch.uint8, device="cuda")
+    want = step(native(), (scaled_rows(codes, scales), ids, scores, w_gate_up, w_down, grad))
+    leaves = [tensor.requires_grad_() for tensor in (x, scores, w_gate_up, w_down)]
+    out = native()(codes, ids, scores, w_gate_up, w_down, scales=scales, grad_to=x)
+    for got, wanted in zip([out, *torch.autograd.grad(out, leaves, grad)], want, strict=True):
+        assert torch.equal(got, wanted)
+
+
+def test_small_every_fp8_code_meets_every_scale():
+    """Each row is one code and one scale in column 0, and the weight copies that column."""
+    codes, scales = torch.zeros(65536, 8, dtype=torch.uint8), (torch.arange(65536) // 256).byte()[:, None]
+    codes[:, 0] = torch.arange(65536) % 256
+    codes, bounds = codes.view(torch.float8_e4m3fn), torch.tensor([0, 65536], dtype=torch.int32, device="cuda")
+    rows, weight = Rows(codes.cuda(), None, scales.cuda()), torch.eye(8, device="cuda").bfloat16()[None]
+    got = multiply_rows(native().backend, rows, Groups(bounds[:1], bounds[1:], 65536), weight)
+    torch.testing.assert_close(got[:, 0].cpu(), scaled_rows(codes, scales)[:, 0], rtol=0, atol=0, equal_nan=True)
+
+
+def test_small_weights_may_be_transposed_or_shared():
+    x, ids, scores, w_gate_up, w_down, grad = (tensor.cuda() for tensor in layer_inputs(200, 136, 264))
+    for change in (lambda w: w.mT.contiguous().mT, lambda w: w[:1].expand_as(w)):
+        weights = change(w_gate_up), change(w_down)
+        want = step(native(), (x, ids, scores, *(w.contiguous() for w in weights), grad))
+        assert all(map(torch.equal, step(native(), (x, ids, scores, *weights, grad)), want))
+
+
+@pytest.mark.parametrize("depth", [8, 200, 1096])
+def test_many_tiles_for_each_block_are_exact(depth):
+    """Experts of every height, so that paired, lone and empty tiles follow one another in each block."""
+    torch.manual_seed(0)
+    counts = torch.tensor([0, 1, 63, 64, 65, 127, 128, 129, 0, 191, 257, 385, 2200, 4225] * 3, dtype=torch.int32)
+    ends, rows, width, backend = counts.cumsum(0, dtype=torch.int32), int(counts.sum()), 1288, native().backend
+    groups, gather = Groups((ends - counts).cuda(), ends.cuda(), rows), torch.randint(999, (rows,)).int().cuda()
+    x, weight = whole(999, depth).cuda(), whole(len(counts), width, depth).cuda()
+    want = torch.cat([x[gather[span]].float() @ weight[expert].float().T for expert, span in groups.spans()])
+    for given in (Rows(x, gather), Rows(x[gather])):
+        for stored in (weight, weight.mT.contiguous().mT):
+            assert torch.equal(multiply_rows(backend, given, groups, stored), want.bfloat16())
+    right, want = whole(rows, width).cuda(), torch.zeros(len(counts), depth, width, device="cuda")
+    for expert, span in groups.spans():
+        want[expert] = x[gather[span]].float().T @ right[span].float()
+    for given in (Rows(x, gather), Rows(x[gather])):
+        for mode, dtype in (("beta", torch.float32), ("add", torch.float32), ("beta", torch.bfloat16)):
+            out = torch.ones_like(want, dtype=dtype)
+            multiply_weight(backend, given, Rows(right), groups, out, mode)
+            assert torch.equal(out, (want + (dtype == torch.float32)).to(dtype))
+
+
+def test_a_large_layer_agrees_with_the_fallback_and_with_its_own_rows_alone():
+    inputs = [tensor.cuda() for tensor in layer_inputs(6000, 2304, 776, experts=6)]
+    got = step(native(), inputs)
+    assert all(map(torch.equal, step(native(), inputs), got))
+    few = [tensor[:150] if tensor.dim() == 2 else tensor for tensor in inputs]
+    for mine, alone, plain in zip(got[:3], step(native(), few), step(Bridge("cuda", native=False), few), strict=False):
+        assert torch.equal(mine[:150], alone)
+        assert (alone.double() - plain.double()).norm() <= 2**-8 * plain.double().norm()
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden", "intermediate", "experts"),
+    [(300, 7168, 2048, 256), (2**20 + 300, 4096, 64, 4), (2**20 + 300, 64, 4096, 4)],
+    ids=["weights", "rows", "activations"],
+)
+def test_past_2_to_the_32_elements(rows, hidden, intermediate, experts):
+    """The last 300 rows go to the last expert, and must give what they give with nothing before them."""
+    if torch.cuda.get_device_properties(0).total_memory < 75 * 2**30:
+        pytest.skip("needs 75 GiB")
+    torch.cuda.empty_cache()
+    with torch.device("cuda"):
+        x, scores = torch.randn(rows, hidden, dtype=torch.bfloat16), torch.rand(rows, 1)
+        ids = torch.randint(experts - 1, (rows, 1)).index_fill_(0, torch.arange(rows - 300, rows), experts - 1)
+        w_gate_up = torch.randn(experts, 2 * intermediate, hidden, dtype=torch.bfloat16).mul_(hidden**-0.5)
+        w_down = torch.randn(experts, hidden, intermediate, dtype=torch.bfloat16)
+    want = step(native(), (x[-300:], ids[-300:] * 0, scores[-300:], w_gate_up[-1:], w_down[-1:], x[-300:]))
+    for got, wanted in zip(step(native(), (x, ids, scores, w_gate_up, w_down, x)), want, strict=True):
+        assert torch.equal(got[-len(wanted) :], wanted)
 
 
 def test_alignment_changes_no_bit():

@@ -18,8 +18,9 @@ class Backend:
         module, about = library_for(device) if native else (None, "native code is switched off")
         self.native = f"native, on {about}"
         self.fallback = f"PyTorch fallback ({about})" if module is None else "PyTorch"
-        # It returns its results' memory, or the reason to fall back.
+        # These two return their results' memory, or the reason to fall back.
         self.route: Callable[..., Tensor | str] = (lambda *_: about) if module is None else module.route
+        self.gated: Callable[..., Tensor | str] = self.route if module is None else module.gated
         self.grouped_rows: Any = None if module is None else module.grouped_rows
         # On the CPU these two are PyTorch's either way.
         gpu = module if device.type == "cuda" else None

@@ -8,36 +8,36 @@ from torch.autograd.function import once_differentiable
 
 from epgate.subjects.bridge.activation import swiglu_backward
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows
-from epgate.subjects.bridge.metadata import Metadata
+from epgate.subjects.bridge.metadata import Metadata, groups_of
 from epgate.subjects.bridge.weight_gradients import WeightGradients
 from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 
 
-def groups_of(meta: Metadata) -> Groups:
-    return Groups(meta.offsets[:-1], meta.ends, len(meta.gather))
-
-
 class Up(torch.autograd.Function):
-    """x -> z. The gated GEMM was launched before this node was made, to keep autograd out of the GPU's idle time."""
+    """x -> z. The gated GEMM was launched before this node was made, to keep autograd out of the GPU's idle time.
+
+    `source` takes the gradient of `rows`, and is their values too unless those are FP8.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gradients: WeightGradients, meta: Metadata) -> Tensor:
-        ctx.save_for_backward(x, weight, meta.offsets[:-1], meta.ends, meta.gather, meta.slot_to_row)
+    def forward(
+        ctx: Any, _source: Tensor, weight: Tensor, rows: Rows, gradients: WeightGradients, meta: Metadata
+    ) -> Tensor:
+        ctx.save_for_backward(weight, meta.offsets[:-1], meta.ends, meta.slot_to_row, *rows)
         # A saved tensor may come back as a copy, without its `main_grad`.
         ctx.gradients, ctx.owner = gradients, weight
         return meta.pre.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_pre: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        x, weight, starts, ends, gather, slot_to_row = ctx.saved_tensors
-        groups, d_x, d_weight = Groups(starts, ends, len(gather)), None, None
+    def backward(ctx: Any, d_pre: Tensor) -> tuple[Tensor | None, Tensor | None, None, None, None]:
+        weight, starts, ends, slot_to_row, *rows = ctx.saved_tensors
+        groups, d_x, d_weight = Groups(starts, ends, len(d_pre)), None, None
         if ctx.needs_input_grad[0]:
-            d_rows = multiply_rows(ctx.gradients.backend, Rows(d_pre), groups, weight.mT)
-            d_x = sum_slots(d_rows, slot_to_row)
+            d_x = sum_slots(multiply_rows(ctx.gradients.backend, Rows(d_pre), groups, weight.mT), slot_to_row)
         if ctx.needs_input_grad[1]:
-            d_weight = ctx.gradients.compute("w_gate_up", ctx.owner, Rows(d_pre), Rows(x, gather), groups)
-        return d_x, d_weight, None, None
+            d_weight = ctx.gradients.compute("w_gate_up", ctx.owner, Rows(d_pre), Rows(*rows), groups)
+        return d_x, d_weight, None, None, None
 
 
 class Carrier(torch.autograd.Function):
@@ -81,9 +81,9 @@ class Down(torch.autograd.Function):
         ctx.gradients.check(*ctx.owners)
         weight, *saved = ctx.saved_tensors
         meta, backend = Metadata(*saved), ctx.gradients.backend
-        groups, upstream = groups_of(meta), Rows(d_out.resolve_neg().contiguous(), meta.gather)
-        d_post = multiply_rows(backend, upstream, groups, weight.mT)
-        d_pre, weighted_post, d_scores = swiglu_backward(backend, d_post, meta, ctx.direct)
+        # Gathered once, for both GEMMs.
+        groups, upstream = groups_of(meta), Rows(d_out.resolve_neg().contiguous().index_select(0, meta.gather))
+        d_pre, weighted_post, d_scores = swiglu_backward(backend, upstream, weight, meta, ctx.direct)
         d_weight = None
         if ctx.needs_input_grad[2]:
             d_weight = ctx.gradients.compute("w_down", ctx.owners[1], upstream, Rows(weighted_post), groups)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.bridge.backend import Backend
+from epgate.subjects.bridge.scales import scaled_rows
 from epgate.subjects.kernels.arguments import require
 
 Mode = Literal["beta", "add"]
@@ -31,13 +32,21 @@ class Groups(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """GEMM row r is values[gather[r]], or values[r] without a gather."""
+    """GEMM row r is values[gather[r]], or values[r] without a gather. Values are BF16, or E4M3 with scales."""
 
     values: Tensor
     gather: Tensor | None = None
+    scales: Tensor | None = None  # contiguous uint8 [N,G]
 
     def take(self, span: slice) -> Tensor:
-        return self.values[span] if self.gather is None else self.values.index_select(0, self.gather[span])
+        """As BF16."""
+
+        def chosen(tensor: Tensor) -> Tensor:
+            return tensor[span] if self.gather is None else tensor.index_select(0, self.gather[span])
+
+        if self.scales is None:
+            return chosen(self.values)
+        return scaled_rows(chosen(self.values.view(torch.uint8)).view(self.values.dtype), chosen(self.scales))
 
 
 def multiply_rows(

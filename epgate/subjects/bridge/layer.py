@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.bridge.backend import Backend
-from epgate.subjects.bridge.edges import Carrier, Down, Up, groups_of
+from epgate.subjects.bridge.edges import Carrier, Down, Up
 from epgate.subjects.bridge.gemm import Groups, Mode, Rows, multiply_rows, multiply_weight
 from epgate.subjects.bridge.metadata import (
     Metadata,
@@ -16,6 +16,8 @@ from epgate.subjects.bridge.metadata import (
     check_counts,
     count_routes,
     derive_in_torch,
+    groups_of,
+    padding_of,
     sizes_of,
 )
 from epgate.subjects.bridge.scales import scale_bytes
@@ -76,13 +78,16 @@ class Bridge:
         w_gate_up: Tensor,
         w_down: Tensor,
         counts: Sequence[int] | None = None,
+        scales: Tensor | None = None,
+        grad_to: Tensor | None = None,
     ) -> Tensor:
         """BF16 x [N,H], local ids [N,K] with -1, FP32 scores [N,K], [L,2I,H] (gate half first), [L,H,I] -> [N,H].
 
         `counts` is the transport's list of routes for each expert, unaligned. With it, nothing waits for the GPU.
         A weight that has an FP32 `main_grad` of its own shape gets its gradient added there, and no `.grad`.
+        x may be E4M3, with its E8M0 `scales`. Its gradient is BF16, and goes to `grad_to` [N,H], which is never read.
         """
-        return self.stages(x, ids, scores, w_gate_up, w_down, counts).out
+        return self.stages(x, ids, scores, w_gate_up, w_down, counts, scales, grad_to).out
 
     def stages(
         self,
@@ -92,14 +97,16 @@ class Bridge:
         w_gate_up: Tensor,
         w_down: Tensor,
         counts: Sequence[int] | None = None,
+        scales: Tensor | None = None,
+        grad_to: Tensor | None = None,
     ) -> Stages:
         """As calling the bridge, with what lies between the two GEMMs."""
-        meta = self.gated(x, ids, scores, w_gate_up, counts)
+        meta = self.gated(x, ids, scores, w_gate_up, counts, scales)
         # What the gated GEMM does not need is checked while it runs.
         require("w_down", w_down, torch.bfloat16, (len(w_gate_up), x.shape[1], meta.post.shape[1]), self.device)
         gradients = self._gradients_class(self.backend, self.wgrad)
         gradients.check(w_gate_up, w_down)
-        z = Up.apply(x, w_gate_up, gradients, meta)  # type: ignore[no-untyped-call]
+        z = Up.apply(self._source(x, grad_to), w_gate_up, self._rows(x, meta, scales), gradients, meta)  # type: ignore[no-untyped-call]
         edge = self._router_edge(scores, meta)
         out = Down.apply(z, edge, w_down, gradients, meta, (w_gate_up, w_down))  # type: ignore[no-untyped-call]
         return Stages(out, z, meta)
@@ -115,21 +122,28 @@ class Bridge:
     ) -> Metadata:
         """The prepared launch: derive the metadata, and run the gated GEMM into its `pre` and `post`. No gradient."""
         if counts is None:
-            self._check_gated(x, ids, scores, w_gate_up, counts)
+            self._check_gated(x, ids, scores, w_gate_up, counts, scales)
             counts = count_routes(ids, len(w_gate_up))
         # The GPU idles until the launch, so that comes first: native code checks what it reads, and writes only to
         # its own allocation. The checks that name a cause run behind it, and their error replaces any other.
         try:
+            # Native code refuses -1. A negative count must not reach the device, where it would end the context.
+            routes, block = sum(counts) if min(counts) >= 0 else -1, self.block
+            padded = routes if block == 1 else routes + padding_of(counts, block)
+            arena = self.backend.gated(
+                ids, scores, scales, routes, padded, block, len(counts), x, w_gate_up, self._started
+            )
+        finally:
+            self._check_gated(x, ids, scores, w_gate_up, counts, scales)
             _, width, hidden = w_gate_up.shape
             sizes = sizes_of(counts, ids.numel(), self.block, width // 2, False)
-            arena = self.backend.route(ids, scores, scales, *sizes, hidden, x, w_gate_up, self._started)
-        finally:
-            self._check_gated(x, ids, scores, w_gate_up, counts)
         meta, path = self._derived(arena, ids, scores, scales, sizes, hidden)
         if isinstance(arena, str):
             path = f"not used: {path}"
             with torch.no_grad():
-                multiply_rows(self.backend, Rows(x, meta.gather), groups_of(meta), w_gate_up, meta.pre, meta.post)
+                multiply_rows(
+                    self.backend, self._rows(x, meta, scales), groups_of(meta), w_gate_up, meta.pre, meta.post
+                )
         self.backend.ran("prepared launch", path)
         return meta
 
@@ -149,7 +163,9 @@ class Bridge:
         if type(hidden) is not int or type(intermediate) is not int or min(hidden, intermediate) < 1:
             raise ValueError(f"hidden and intermediate are {hidden!r} and {intermediate!r}, required positive ints")
         sizes = sizes_of(counts, ids.numel(), self.block, intermediate, fp8)
-        arena = self.backend.route(ids, scores, scales, *sizes, hidden, None, None, None)
+        arena = self.backend.route(
+            ids, scores, scales, sizes.routes, sizes.padded, self.block, sizes.experts, hidden, intermediate, fp8
+        )
         return self._derived(arena, ids, scores, scales, sizes, hidden)[0]
 
     @torch.no_grad()
@@ -176,9 +192,14 @@ class Bridge:
         if not ids.shape[1]:
             raise ValueError("ids has no slots, required at least one")
 
-    def _check_gated(self, x: Tensor, ids: Tensor, scores: Tensor, w_gate_up: Tensor, counts: object) -> None:
+    def _check_gated(
+        self, x: Tensor, ids: Tensor, scores: Tensor, w_gate_up: Tensor, counts: object, scales: Tensor | None
+    ) -> None:
         self._check_routes(ids, scores)
-        require("x", x, torch.bfloat16, (ids.shape[0], "H"), self.device)
+        fp8 = getattr(x, "dtype", None) == torch.float8_e4m3fn
+        if fp8 and scales is None:
+            raise TypeError(f"x is {x.dtype}, which needs its scales")
+        require("x", x, torch.float8_e4m3fn if fp8 else torch.bfloat16, (ids.shape[0], "H"), self.device)
         require("w_gate_up", w_gate_up, torch.bfloat16, ("L", "2I", x.shape[1]), self.device)
         experts, width, hidden = w_gate_up.shape
         if width % 2 or not (experts and width and hidden):
@@ -199,6 +220,20 @@ class Bridge:
             meta, path = carve(arena, ids, scales, sizes), self.backend.native
         self.backend.ran("metadata", path)
         return meta, path
+
+    def _rows(self, x: Tensor, meta: Metadata, scales: Tensor | None) -> Rows:
+        if scales is None or x.dtype == torch.bfloat16:
+            return Rows(x, meta.gather)
+        return Rows(x, meta.gather, scale_bytes(scales, x.shape[0], x.shape[1], self.device).contiguous())
+
+    def _source(self, x: Tensor, grad_to: Tensor | None) -> Tensor:
+        """The tensor that the rows' gradient goes to."""
+        if grad_to is not None:
+            require("grad_to", grad_to, torch.bfloat16, x.shape, self.device)
+            return grad_to
+        if x.requires_grad and x.dtype != torch.bfloat16:
+            raise ValueError(f"x is {x.dtype}, to which autograd would round its gradient: pass a BF16 `grad_to`")
+        return x
 
     def _router_edge(self, scores: Tensor, meta: Metadata) -> Tensor:
         """The tensor that the down projection gives dscore to."""

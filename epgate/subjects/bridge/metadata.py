@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from epgate.subjects.bridge.gemm import Groups
 from epgate.subjects.bridge.scales import CHANNELS, TILE_BYTES, TILE_ROWS, tile_scales
-from epgate.subjects.kernels.launch import blocks
+from epgate.subjects.protocols import ceil_div
 
 
 class Metadata(NamedTuple):
@@ -34,8 +35,12 @@ class Metadata(NamedTuple):
     post_scales: Tensor  # uint8 [P/128,I/128,512] for FP8 outputs; else no tiles
 
 
+def groups_of(meta: Metadata) -> Groups:
+    return Groups(meta.offsets[:-1], meta.ends, len(meta.gather))
+
+
 class Sizes(NamedTuple):
-    """Known on the host, so that nothing waits for the device. In the order of the native `route`'s arguments."""
+    """Known on the host, so that nothing waits for the device."""
 
     experts: int
     routes: int
@@ -48,6 +53,10 @@ class Sizes(NamedTuple):
 _Piece = tuple[torch.dtype, tuple[int, ...]]
 
 
+def padding_of(counts: Sequence[int], block: int) -> int:
+    return sum([-count % block for count in counts])
+
+
 def sizes_of(counts: Sequence[int], slots: int, block: int, intermediate: int, fp8: bool) -> Sizes:
     if not isinstance(counts, (list, tuple)) or type(routes := sum(counts)) is not int:
         raise TypeError("counts must be a list of ints, one for each local expert")
@@ -55,7 +64,7 @@ def sizes_of(counts: Sequence[int], slots: int, block: int, intermediate: int, f
         raise ValueError(
             f"counts is {counts}, required one count for each expert, none negative, at most {slots} in all"
         )
-    padded = routes if block == 1 else routes + sum([-count % block for count in counts])
+    padded = routes + padding_of(counts, block)
     if max(slots, padded) >= 2**31 - 2**21:
         raise ValueError(f"{slots} slots and {padded} padded rows do not fit 32-bit indices")
     if fp8 and (block % TILE_ROWS or intermediate % 128):
@@ -112,7 +121,7 @@ def derive_in_torch(ids: Tensor, scores: Tensor, scales: Tensor | None, sizes: S
         by_route = torch.nn.functional.pad(by_route, (0, padded - routes))
     source32 = source.int()
     firsts = torch.arange(0, (rows + 1) * top_k, top_k, dtype=torch.int32, device=device)
-    no_scales = (blocks(padded, TILE_ROWS), 0, TILE_BYTES)
+    no_scales = (ceil_div(padded, TILE_ROWS), 0, TILE_BYTES)
     return Metadata(
         source.new_full((rows * top_k,), -1).scatter_(0, slots, place.long()).view(rows, top_k),
         offsets,
@@ -136,7 +145,7 @@ def carve(arena: Tensor, ids: Tensor, scales: Tensor | None, sizes: Sizes) -> Me
         (torch.int64, ids.shape),
         *((torch.int32, (length,)) for length in indices),
         (torch.float32, (padded,)),
-        (torch.uint8, (blocks(padded, TILE_ROWS), 0 if scales is None else scales.shape[1] // 4, TILE_BYTES)),
+        (torch.uint8, (ceil_div(padded, TILE_ROWS), 0 if scales is None else scales.shape[1] // 4, TILE_BYTES)),
         *_outputs(sizes),
     ]
     tensors, start = [], 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.kernels.arguments import require
-from epgate.subjects.kernels.launch import blocks
+from epgate.subjects.protocols import ceil_div
 
 CHANNELS = 32  # that one scale covers
 TILE_ROWS, TILE_BYTES = 128, 512
@@ -33,7 +33,7 @@ def unpack_scales(words: Tensor) -> Tensor:
 
 def scale_bytes(scales: Tensor, rows: int, hidden: int, device: torch.device) -> Tensor:
     """uint8 [N,G] for G = ceil(H/32), from carrier words, from bytes, or from the low bytes of int32 [N,G]."""
-    scales, groups = _as_bytes(scales), blocks(hidden, CHANNELS)
+    scales, groups = _as_bytes(scales), ceil_div(hidden, CHANNELS)
     wide = isinstance(scales, Tensor) and scales.dtype == torch.int32
     require("scales", scales, torch.int32 if wide else torch.uint8, (rows, "G"), device)
     width = scales.shape[1]
@@ -45,10 +45,16 @@ def scale_bytes(scales: Tensor, rows: int, hidden: int, device: torch.device) ->
     raise ValueError(f"scales is {scales.dtype} with {width} columns; {hidden} channels need {groups} scales{words}")
 
 
+def scaled_rows(codes: Tensor, scales: Tensor) -> Tensor:
+    """E4M3 [N,H] times its scale bytes [N,G], as BF16. That is exact unless it leaves BF16's normal range."""
+    factors = scales.view(torch.float8_e8m0fnu).float().repeat_interleave(CHANNELS, dim=1)
+    return (codes.float() * factors[:, : codes.shape[1]]).bfloat16()
+
+
 def tile_scales(scales: Tensor, gather: Tensor) -> Tensor:
     """The bytes of rows `gather` as block-scaled GEMMs read them: uint8 [ceil(P/128), ceil(G/4), 512]."""
     rows, groups = len(gather), scales.shape[1]
-    tiles, words = blocks(rows, TILE_ROWS), blocks(groups, 4)
+    tiles, words = ceil_div(rows, TILE_ROWS), ceil_div(groups, 4)
     table = scales.index_select(0, gather)
     if table.shape != (tiles * TILE_ROWS, 4 * words):
         table = torch.nn.functional.pad(table, (0, 4 * words - groups, 0, tiles * TILE_ROWS - rows), value=1)

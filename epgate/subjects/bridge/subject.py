@@ -11,7 +11,7 @@ from epgate.subjects.bridge.scales import pack_scales, unpack_scales
 from epgate.subjects.protocols import Geometry
 
 
-class _BuiltAhead:
+class BuiltAhead:
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> None:
         """It runs anywhere. This is asked once, before any rank starts, so a first compile counts against no case."""
@@ -19,7 +19,7 @@ class _BuiltAhead:
             library_for(torch.device(device))
 
 
-class BridgeExperts(_BuiltAhead):
+class BridgeExperts(BuiltAhead):
     """The whole path: metadata, prepared gated GEMM, down projection, router edge and weight gradients."""
 
     kind = "experts"
@@ -71,7 +71,7 @@ class BridgeExperts(_BuiltAhead):
         return self._variants[key]
 
 
-class WgradBeta(_BuiltAhead):
+class WgradBeta(BuiltAhead):
     """The epilogue reads the accumulator and stores the sum."""
 
     kind = "wgrad"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.bridge import Bridge, Metadata
-from epgate.subjects.bridge.edges import groups_of
 from epgate.subjects.bridge.gemm import Groups, Rows, multiply_rows, multiply_weight
 from epgate.subjects.bridge.layer import Stages
+from epgate.subjects.bridge.metadata import groups_of
 from epgate.subjects.bridge.subject import BridgeExperts
 from epgate.subjects.bridge.weight_gradients import WeightGradients
 from epgate.subjects.faults import fault, sound

@@ -26,6 +26,25 @@ Bits round_to_bf16(double wide) {
   return static_cast<Bits>((word + 0x7fff + (word >> 16 & 1)) >> 16);
 }
 
+double e4m3(uint8_t code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const double size = (code & 127) == 127 ? NAN : exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9);
+  return code & 128 ? -size : size;
+}
+
+// FP8 rows times their scales, as contiguous BF16.
+std::vector<Bits> scaled(const Matrix& m) {
+  std::vector<Bits> values;
+  values.reserve(int64_t{m.rows} * m.columns);
+  for (int64_t row = 0; row < m.rows; ++row)
+    for (int column = 0; column < m.columns; ++column) {
+      const uint8_t code = static_cast<const uint8_t*>(m.data)[row * m.row_stride + column * m.column_stride];
+      const int scale = m.scales[row * m.scale_stride + column / kScaleChannels];
+      values.push_back(round_to_bf16(scale == 255 ? NAN : std::ldexp(e4m3(code), scale - 127)));
+    }
+  return values;
+}
+
 int64_t id_at(const RouteJob& job, int slot) {
   return job.wide_ids ? static_cast<const int64_t*>(job.ids)[slot] : static_cast<const int*>(job.ids)[slot];
 }
@@ -43,7 +62,7 @@ void tile_scales(const RouteJob& job) {
 // Each element is one FP64 sum in the order of the inner index, whatever the other rows are.
 void multiply(const RowsJob& job, int expert, int first, int last) {
   const int depth = job.x.columns, width = job.weight.rows;
-  const Bits* weight = job.weight.data + expert * job.expert_stride;
+  const Bits* weight = static_cast<const Bits*>(job.weight.data) + expert * job.expert_stride;
   std::vector<double> panel(size_t{kPanel} * depth);
   for (int column = 0; column < width; column += kPanel) {
     const int count = std::min(kPanel, width - column);
@@ -53,7 +72,7 @@ void multiply(const RowsJob& job, int expert, int first, int last) {
     for (int row = first; row < last; ++row) {
       const int source = job.x.gather ? job.x.gather[row] : row;
       require(source >= 0 && source < job.x.rows, "a gather index is out of range");
-      const Bits* x = job.x.data + source * job.x.row_stride;
+      const Bits* x = static_cast<const Bits*>(job.x.data) + source * job.x.row_stride;
       double sums[kPanel] = {};
       for (int k = 0; k < depth; ++k) {
         const double value = widen(x[k * job.x.column_stride]);
@@ -69,7 +88,7 @@ void multiply(const RowsJob& job, int expert, int first, int last) {
 
 void vet(const RouteJob&, DLDevice device) { require(device.device_type == kDLCPU, "this library takes CPU tensors"); }
 
-void run(const RouteJob& job, DLDevice) {
+void run(const RouteJob& job, const RowsJob* gemm, DLDevice device) {
   const int slots = job.rows * job.slots;
   std::vector<int> counts(job.experts);
   int64_t routes = 0, padded = 0;
@@ -103,10 +122,17 @@ void run(const RouteJob& job, DLDevice) {
   }
   job.token_offsets[job.rows] = route;
   tile_scales(job);
+  if (gemm) run(*gemm, device);
 }
 
 void run(const RowsJob& job, DLDevice device) {
   require(device.device_type == kDLCPU, "this library takes CPU tensors");
+  if (job.x.scales) {
+    const std::vector<Bits> values = scaled(job.x);
+    RowsJob plain = job;
+    plain.x = {values.data(), job.x.columns, 1, job.x.gather, job.x.rows, job.x.columns};
+    return run(plain, device);
+  }
   const int half = job.weight.rows / 2;
   for (int expert = 0; expert < job.groups.experts; ++expert) {
     const int first = job.groups.starts[expert], last = job.groups.ends[expert];

@@ -29,6 +29,7 @@ inline void require(bool holds, const char* message) {
 
 constexpr DLDataType kBF16{kDLBfloat, 16, 1}, kF32{kDLFloat, 32, 1}, kU8{kDLUInt, 8, 1};
 constexpr DLDataType kI32{kDLInt, 32, 1}, kI64{kDLInt, 64, 1}, kE8M0{kDLFloat8_e8m0fnu, 8, 1};
+constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 constexpr int64_t kAnySize = -1;
 
 // One tensor's descriptor, good for the current call only.

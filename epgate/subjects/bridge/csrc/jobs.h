@@ -24,14 +24,17 @@ struct RouteJob {
   float* padded_scores;
   uint32_t* scale_tiles;
   int* scratch;
+  int* tickets;  // cleared, for the GEMM that follows
 };
 
-// Row r is data[gather[r]], or data[r] if there is no gather.
+// Row r is data[gather[r]], or data[r] if there is no gather. It is BF16, or E4M3 if there are scales.
 struct Matrix {
-  const Bits* data;
+  const void* data;
   int64_t row_stride, column_stride;
   const int* gather;
-  int rows, columns;  // of `data`
+  int rows, columns;                // of `data`
+  const uint8_t* scales = nullptr;  // E8M0, one for each kScaleChannels columns of a row of `data`
+  int scale_stride = 0;
 };
 
 // Expert e owns rows starts[e] up to ends[e], of `rows` in all.
@@ -45,8 +48,9 @@ struct RowsJob {
   Groups groups;
   Matrix x, weight;  // `weight` is expert 0's
   int64_t expert_stride;
-  Bits *out, *post;
-  int64_t* started;  // if given, takes the device's clock as the GEMM starts
+  Bits *out = nullptr, *post = nullptr;
+  int64_t* started = nullptr;  // if given, takes the device's clock as the GEMM starts
+  int* tickets = nullptr;
 };
 
 }  // namespace bridge

@@ -3,11 +3,11 @@
 
 #include <cassert>
 
+#include "hopper.cuh"
 #include "jobs.h"
 
 namespace bridge {
 
-constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kRouteWarps = 16, kRouteThreads = 32 * kRouteWarps;
 constexpr int kMostExperts = 512;  // (kRouteWarps + 3) rows of counters must fit in 48 KB
 
@@ -44,6 +44,8 @@ __device__ inline void count_span(const RouteJob& job, int span, int* counters) 
 __global__ void __launch_bounds__(kRouteThreads) count_routes(const RouteJob job, int span) {
   extern __shared__ int counters[];
   const int width = job.experts + 1;
+  admit_successor();
+  if ((blockIdx.x | threadIdx.x) == 0) *job.tickets = 0;
   for (int i = threadIdx.x; i < width; i += kRouteThreads) counters[i] = 0;
   __syncthreads();
   count_span(job, span, counters);
@@ -61,7 +63,9 @@ __global__ void __launch_bounds__(kRouteThreads) place_routes(const RouteJob job
   for (int i = threadIdx.x; i < (kRouteWarps + 2) * width; i += kRouteThreads) counters[i] = 0;
   __syncthreads();
 
+  admit_successor();
   count_span(job, span, cursors);
+  await_predecessor();
   for (int i = lane; i < width; i += 32) {
     int all = 0, before = 0;
 #pragma unroll 8
