@@ -4,8 +4,9 @@
     python benchmarks/combine.py
 
 Device times are medians over replays of a CUDA graph that goes round enough input sets to overflow the L2 cache.
-The targets apply to those. "Alone" is one launch between two events after flushing the cache, so it overlaps nothing;
-"no graph" is a Python loop of calls. Bandwidth counts each input once and each output once.
+The targets apply to those, but for two at the small shape. "Alone" is one launch between two events after flushing the
+cache, so it overlaps nothing; "no graph" is a Python loop of calls. Both depend on the host, whose speed drifts, so
+for those two targets the kernels take turns. Bandwidth counts each input once and each output once.
 Admission waits for the device, so it is timed on the host.
 Exits 1 if a target is missed.
 """
@@ -33,7 +34,7 @@ from epgate.subjects.kernels.delivery import admit_delivery
 SMALL = (128, 7168, 8)
 SHAPES = (SMALL, (4096, 7168, 8), (8192, 4096, 10))
 WORLD = 16
-REPEATS = 15
+REPEATS, TURNS = 15, 7
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ def device_us(calls: Sequence[Callable[[], object]]) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(results))
     return float(statistics.median(times))
+
+
+def alone_us(call: Callable[[], object]) -> float:
+    return float(triton.testing.do_bench(call, warmup=5, rep=30, return_mode="median")) * 1e3
 
 
 def host_us(call: Callable[[], object]) -> float:
@@ -208,8 +213,7 @@ def measure(shape: tuple[int, int, int], copy: float) -> list[tuple[str, float, 
         share[name] = size / us[name] / copy
         line = f"  {name:18}{us[name]:9.1f} us{size / us[name] / 1e6:6.2f} TB/s{share[name]:7.1%} of copy"
         call = partial(kernel, first)
-        alone = triton.testing.do_bench(call, warmup=5, rep=30, return_mode="median") * 1e3
-        print(f"{line}{alone:9.1f} us alone{host_us(call):9.1f} us with no graph")
+        print(f"{line}{alone_us(call):9.1f} us alone{host_us(call):9.1f} us with no graph")
     ours, eager = partial(admit_delivery, *delivery(first)), partial(eager_admission, *delivery(first))
     ours_us, eager_us, waits = host_us(ours), host_us(eager), synchronisations(ours)
     print(f"  {'admission':18}{ours_us:9.1f} us, {waits} synchronisation")
@@ -221,7 +225,13 @@ def measure(shape: tuple[int, int, int], copy: float) -> list[tuple[str, float, 
         # It must read its verdict back, so 0 would mean that the counting is broken.
         ("admission synchronises exactly once", float(waits == 1), 1.0),
     ]
-    if shape != SMALL:
+    if shape == SMALL:
+        for how, timer in (("alone", alone_us), ("with no graph", host_us)):
+            turns = [[timer(partial(kernel, first)) for kernel in (forward, slot_loop)] for _ in range(TURNS)]
+            mine, theirs = map(statistics.median, zip(*turns, strict=True))
+            print(f"  {how}, in turns: forward {mine:.1f} us, slot loop {theirs:.1f} us")
+            targets += [(f"forward's speed over the slot loop's, {how}", theirs / mine, 1.0)]
+    else:
         targets += [("forward's share of copy", share["forward"], 0.95)]
         targets += [("backward's share of copy", share["backward"], 0.85)]
     return [(f"{shape} {name}", measured, least) for name, measured, least in targets]

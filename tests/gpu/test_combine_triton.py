@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from epgate.gates.core.check import raw
-from epgate.gates.witnesses import FAMILIES, witnesses
+from epgate.gates.core.snapshot import raw
+from epgate.gates.inputs.witnesses import FAMILIES, witnesses
 from epgate.subjects.kernels.combine import canonical_combine_v1
 from epgate.subjects.kernels.delivery import DeliveryError, admit_delivery
 
@@ -21,7 +21,7 @@ def results(device, rows, slot_to_row, weights, grad, needs=(True, True), view=l
 
 def require_same(*inputs, **options):
     for got, want in zip(results("cuda", *inputs, **options), results("cpu", *inputs, **options), strict=True):
-        assert torch.equal(raw(got), raw(want))
+        assert torch.equal(raw(got).cpu(), raw(want).cpu())
 
 
 def sample(tokens, hidden, top_k, spare=3):
@@ -108,7 +108,7 @@ def test_forward_and_backward_replay_from_a_graph():
             buffer.copy_(values)
         graph.replay()
         for got, want in zip(captured, results("cpu", *static), strict=True):
-            assert torch.equal(raw(got), raw(want))
+            assert torch.equal(raw(got).cpu(), raw(want).cpu())
 
 
 def test_tokens_and_rows_past_32_bit_offsets():
@@ -124,7 +124,7 @@ def test_tokens_and_rows_past_32_bit_offsets():
     tail = torch.where(slot_to_row[-16:] < 0, -1, slot_to_row[-16:] - (tokens - 16))
     small = results("cpu", rows[-16:].detach(), tail, weights[-16:].detach(), grad[-16:])
     for got, want in zip(large, small, strict=True):
-        assert torch.equal(raw(got[-16:]), raw(want))
+        assert torch.equal(raw(got[-16:]).cpu(), raw(want).cpu())
 
 
 def verdict(labels, slot_to_row, expert_ids, sent, received, device, counts_on):

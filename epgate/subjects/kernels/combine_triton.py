@@ -12,7 +12,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from epgate.subjects.kernels import combine_cpu
-from epgate.subjects.kernels.launch import Launcher, aligned, blocks, can_start_early
+from epgate.subjects.kernels.launch import Launcher, aligned, can_start_early
+from epgate.subjects.protocols import ceil_div
 
 # Tiles are powers of two. They change the speed and never the bits.
 _FORWARD_COLUMNS, _FORWARD_WARPS = 512, 1
@@ -20,17 +21,19 @@ _BACKWARD_SLOTS, _BACKWARD_COLUMNS, _BACKWARD_WARPS = 2, 1024, 2
 _FINISH_ELEMENTS, _FINISH_ROWS = 2048, 16
 _CHECK_SLOTS = 256
 _MOST_UNROLLED = 16
+# Enough to keep memory busy between two kernels. More would delay the earlier one.
+_EARLY_SLOTS = 2
 
 
 def forward(rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
     (tokens, top_k), (row_count, hidden) = slot_to_row.shape, rows.shape
     out = rows.new_empty((tokens, hidden))
     vector = 1 if hidden % 8 else 8
-    device, programs = rows.get_device(), tokens * blocks(hidden, _FORWARD_COLUMNS)
+    device, programs = rows.get_device(), tokens * ceil_div(hidden, _FORWARD_COLUMNS)
     arguments = (aligned(rows), out, slot_to_row.contiguous(), weights.contiguous(), row_count, hidden // vector)
     early = can_start_early(device)
-    constants = (vector, top_k, max(1, min(top_k, _MOST_UNROLLED)), _FORWARD_COLUMNS, early)
-    _forward(device, programs, _FORWARD_WARPS, arguments, *constants, launch_pdl=early)
+    constants = (vector, top_k, max(1, min(top_k, _MOST_UNROLLED)), _FORWARD_COLUMNS, early, _EARLY_SLOTS)
+    _forward(device, programs, _FORWARD_WARPS, arguments, *constants, early=early)
     return out
 
 
@@ -39,7 +42,7 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     slots, top_k, hidden, device = slot_to_row.numel(), slot_to_row.shape[1], grad.shape[1], grad.get_device()
     vector = 1 if hidden % 8 else 8
-    parts = blocks(hidden, _BACKWARD_COLUMNS)
+    parts = ceil_div(hidden, _BACKWARD_COLUMNS)
     row_grad = claimed = partials = weight_grad = None
     if weights is not None:
         weights = weights.contiguous()
@@ -53,11 +56,11 @@ def backward(
 
     arguments = (aligned(grad), rows, row_grad, claimed, partials, slot_to_row.contiguous(), weights, top_k, *sizes)
     tile = (_BACKWARD_SLOTS, _BACKWARD_COLUMNS, _BACKWARD_COLUMNS.bit_length() - 1)
-    _backward(device, blocks(slots, _BACKWARD_SLOTS) * parts, _BACKWARD_WARPS, arguments, *wanted, *tile)
+    _backward(device, ceil_div(slots, _BACKWARD_SLOTS) * parts, _BACKWARD_WARPS, arguments, *wanted, *tile)
 
     levels = max(4, (parts - 1).bit_length())
     sums = max(1, _FINISH_ELEMENTS >> levels)
-    programs = max(blocks(slots, sums), blocks(row_count, _FINISH_ROWS))
+    programs = max(ceil_div(slots, sums), ceil_div(row_count, _FINISH_ROWS))
     _finish(
         device, programs, 4, (row_grad, claimed, partials, weight_grad, *sizes), *wanted, _FINISH_ROWS, sums, levels
     )
@@ -68,7 +71,7 @@ def map_fault(slot_to_row: Tensor, row_count: int) -> str | None:
     marks = slot_to_row.new_zeros(row_count + 1, dtype=torch.int32)
     slots = slot_to_row.numel()
     arguments = (marks, slot_to_row.contiguous(), row_count, slots)
-    _check_map(marks.get_device(), blocks(slots, _CHECK_SLOTS), 4, arguments, _CHECK_SLOTS)
+    _check_map(marks.get_device(), ceil_div(slots, _CHECK_SLOTS), 4, arguments, _CHECK_SLOTS)
     return combine_cpu.map_fault(slot_to_row.cpu(), row_count) if marks[row_count] else None
 
 
@@ -76,6 +79,19 @@ def map_fault(slot_to_row: Tensor, row_count: int) -> str | None:
 def _prefetch(address: tl.tensor) -> None:
     """Into the L2 cache, which every writer goes through, so what is there cannot go stale."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _prefetch_bytes(address: tl.tensor, count: tl.tensor) -> None:
+    """Both are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred some; setp.gt.s32 some, $2, 0; @some cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=r,l,r",
+        [address, count],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @Launcher
@@ -92,18 +108,26 @@ def _forward(
     UNROLL: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
+    EARLY_SLOTS: tl.constexpr,
 ) -> None:
     hidden = vectors * VECTOR
     parts = tl.cdiv(hidden, COLUMNS)
     token = (tl.program_id(0) // parts).to(tl.int64)
-    columns = tl.program_id(0) % parts * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < hidden
+    start = tl.program_id(0) % parts * COLUMNS
+    columns = start + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
     if EARLY:
         # Until the wait, the previous kernel may still be running, so memory may only be prefetched.
         if TOP_K > 0:
-            _prefetch(slot_to_row + token * TOP_K)
             _prefetch(weights + token * TOP_K)
+            # The map may not be written yet, so it is a guess here, and is read again after the wait.
+            lane = tl.arange(0, 32)
+            guess = tl.load(slot_to_row + token * TOP_K + lane, lane < TOP_K, other=-1, volatile=True)
+            if VECTOR == 8:
+                wanted = (lane < EARLY_SLOTS) & (guess.to(tl.uint64) < row_count.to(tl.uint64))
+                _prefetch_bytes(
+                    rows + guess * hidden + start, tl.where(wanted, 2 * tl.minimum(COLUMNS, hidden - start), 0)
+                )
         gdc_wait()
         gdc_launch_dependents()
     for first in range(0, TOP_K, UNROLL):
@@ -113,18 +137,19 @@ def _forward(
         weight: tl.tuple = ()
         values: tl.tuple = ()
         for k in tl.static_range(UNROLL):
-            row += (tl.load(slot_to_row + at + k, first + k < TOP_K, other=-1),)
             weight += (tl.load(weights + at + k, first + k < TOP_K, other=0.0),)
         for k in tl.static_range(UNROLL):
+            row += (tl.load(slot_to_row + at + k, first + k < TOP_K, other=-1),)
+        for k in tl.static_range(UNROLL):
             present = row[k].to(tl.uint64) < row_count.to(tl.uint64)
-            values += (tl.load(rows + row[k] * hidden + columns, inside & present, other=0.0),)
+            values += (tl.load(rows + row[k] * hidden + columns, (columns < hidden) & present, other=0.0),)
         for k in tl.static_range(UNROLL):
             # A map that was never admitted gives NaN, not a read outside `rows`.
             scale = tl.where(row[k] < row_count, weight[k], float("nan"))
             # An inactive slot adds +0 * -0, which changes nothing. Triton would read a literal -0.0 as +0.
             scale = tl.where(row[k] < 0, -(2**31), scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
             total = tl.fma(values[k].to(tl.float32), scale, total)
-    tl.store(out + token * hidden + columns, total.to(tl.bfloat16), inside)
+    tl.store(out + token * hidden + columns, total.to(tl.bfloat16), columns < hidden)
 
 
 @triton.jit

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epgate.subjects.kernels.launch import Launcher, blocks
+from epgate.subjects.kernels.launch import Launcher
+from epgate.subjects.protocols import ceil_div
 
 _BLOCK, _WARPS, _MOST_PROGRAMS = 1024, 16, 64
 
@@ -18,7 +19,7 @@ def is_sound(
     labels: Tensor, slot_to_row: Tensor, expert_ids: Tensor, rank: int, sent: Tensor, received: Tensor
 ) -> bool:
     row_count, slots = labels.shape[0], slot_to_row.numel()
-    programs = min(_MOST_PROGRAMS, blocks(max(row_count, slots, 1), _BLOCK))
+    programs = min(_MOST_PROGRAMS, ceil_div(max(row_count, slots, 1), _BLOCK))
     sums = slot_to_row.new_empty((3, programs))
     on_device = sent.is_cuda
     counts = (sent.contiguous(), received.contiguous()) if on_device else (None, None)

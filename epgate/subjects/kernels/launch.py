@@ -18,20 +18,29 @@ class Launcher:
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(
-        self, device: int, programs: int, warps: int, arguments: tuple[Any, ...], *constants: object, **options: object
+        self,
+        device: int,
+        programs: int,
+        warps: int,
+        arguments: tuple[Any, ...],
+        *constants: object,
+        early: bool = False,
     ) -> None:
-        """`options` go to Triton. With `launch_pdl` the kernel may start early, and must call `gdc_wait` first."""
+        """With `early` the kernel may start before the previous one ends, and must call `gdc_wait` first."""
         if not programs:
             return
-        if device != torch.cuda.current_device():
+        # A small kernel takes less time than Python does, so these are the calls under torch's and Triton's wrappers.
+        if device != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
-                self(device, programs, warps, arguments, *constants, **options)
-        elif compiled := self._compiled.get(key := (device, warps, *constants, *options.items())):
-            compiled[programs, 1, 1](*arguments, *constants)
+                self(device, programs, warps, arguments, *constants, early=early)
+        elif ready := self._compiled.get(key := (device, warps, early, constants)):
+            ready[0](programs, 1, 1, torch._C._cuda_getCurrentRawStream(device), *ready[1], *arguments, *constants)
         else:
             # Only an explicit `tl.fma` may fuse.
-            launch = self.kernel[(programs,)]
-            self._compiled[key] = launch(*arguments, *constants, num_warps=warps, enable_fp_fusion=False, **options)
+            options = {"num_warps": warps, "enable_fp_fusion": False, **({"launch_pdl": True} if early else {})}
+            compiled = self.kernel[(programs,)](*arguments, *constants, **options)
+            # The three are a profiler's metadata and hooks.
+            self._compiled[key] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 @cache
@@ -44,7 +53,3 @@ def aligned(tensor: Tensor) -> Tensor:
     """Contiguous and at a multiple of 16 bytes; copied only if it is not."""
     tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
-def blocks(count: int, size: int) -> int:
-    return -(-count // size)
