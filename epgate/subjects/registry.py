@@ -6,6 +6,7 @@ BUILT_IN = {
     "bridge": "epgate.subjects.bridge.subject:BridgeExperts",
     "bridge-wgrad-beta": "epgate.subjects.bridge.subject:WgradBeta",
     "bridge-wgrad-add": "epgate.subjects.bridge.subject:WgradAdd",
+    "deepep-bridge": "epgate.subjects.bridge.deepep:DeepEPBridge",
     "grouped-mm": "epgate.subjects.adapters.grouped_mm:GroupedMM",
     "grouped-mm-wgrad": "epgate.subjects.adapters.grouped_mm:GroupedMMWgrad",
     "sonic-moe": "epgate.subjects.adapters.sonic_moe:SonicMoe",

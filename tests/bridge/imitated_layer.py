@@ -1,0 +1,14 @@
+"""`deepep-bridge` over the imitation of DeepEP."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "deepep"))
+
+import imitated
+
+from epgate.subjects.bridge.deepep import DeepEPBridge
+
+
+class Layer(DeepEPBridge):
+    deepep_class = imitated.Canonical
