@@ -315,17 +315,21 @@ def _failures(
         started = setting.topology is not None
         matches = not requirement.mismatch(receipt, links=started and setting.world > 1, failing=True)
         modes = catalogue(receipt.subject)
-        gates, worlds = {mode.gate for mode in modes}, requirement.rule.world
+        worlds = requirement.rule.world
         # A subject that is told of no world, or that never loaded, fails at all of them.
         world = all(mode.world_blind for mode in modes) or worlds is None or setting.world in worlds
         for result in failed:
             # A crash outside any gate, on loading or at teardown, cannot be narrowed away.
-            chosen = result.gate not in gates or requirement.selects(result.gate, routing_of(result), result.direction)
+            chosen = not _in_a_gate(result) or requirement.selects(result.gate, routing_of(result), result.direction)
             if matches and world and chosen:
                 found.append(FailedResult(item.source, receipt, result))
             else:
                 elsewhere += 1
     return found, elsewhere
+
+
+def _in_a_gate(result: Result) -> bool:
+    return result.routing != "none" or result.routing_sha256 is not None
 
 
 def _unresolved(
@@ -342,12 +346,11 @@ def _unresolved(
     for _, group in itertools.groupby(failures, key=lambda failure: failure.source):
         members = list(group)
         source, receipt = members[0].source, members[0].receipt
-        gates = {mode.gate for mode in catalogue(receipt.subject)}
         results = [
             result
             for result in (failure.result for failure in members)
-            if (result.gate in modes or result.gate not in gates)
-            and not was_measured_again(receipt, result, current, in_a_gate=result.gate in gates)
+            if (result.gate in modes or not _in_a_gate(result))
+            and not was_measured_again(receipt, result, current, in_a_gate=_in_a_gate(result))
         ]
         if not results:
             continue

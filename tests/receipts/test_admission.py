@@ -205,6 +205,14 @@ def test_a_failure_outside_the_required_modes_is_noted_unless_it_is_outside_any_
     assert project.verify('world = 8\ngates = "delivery"').code == 1
 
 
+def test_a_gate_that_runs_on_the_cpu_only_by_name_is_required_only_by_name(project):
+    project.measure()
+    said = project.verify('world = 8\ngates = "large-offsets"')
+    assert (project.verify().code, said.code, "--gate large-offsets" in said.text) == (0, 3, True)
+    project.measure(change={("delivery", "balanced"): FAIL | {"gate": "large-offsets"}})
+    assert [project.verify(f"world = 8\n{rule}").code for rule in ("", 'gates = "rerun"')] == [1, 0]
+
+
 def test_a_failure_of_older_code_does_not_hold_back_its_mend(project):
     project.measure(change={"delivery": FAIL})
     (project.folder / "helper.py").write_text("SCALE = 2\n")

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import epgate
 from epgate.receipts.schema import Library
@@ -118,7 +119,8 @@ def test_a_class_is_judged_by_the_code_that_this_process_imported(project, guard
     project.measure(environment=HERE)
     imported("helper", project.folder / "helper.py")
     mine = imported("mine", project.folder / "mine.py").Mine
-    guard(mine)
+    with pytest.warns(UserWarning, match="Written after this process began"):
+        guard(mine)
     with pytest.raises(epgate.NotAdmitted):
         guard(type("Mine", (mine,), {"__module__": __name__}))
     (tmp_path / "helper.py").write_text("SCALE = 2\n")
@@ -131,6 +133,29 @@ def test_a_kernel_of_one_process_needs_no_world(project, guard):
     project.measure(1, environment=HERE, subject={"kind": "combine"}, setting={"backend": "none"})
     for world in (None, 32):
         assert guard(rule='world = 8\ngates = ["row-order", "gradients"]', world=world) is None
+
+
+@pytest.fixture
+def groups(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    yield dist.group.WORLD, dist.new_group([0])
+    dist.destroy_process_group()
+
+
+def test_a_subgroup_needs_the_subgroups_gate_whatever_the_policy_names(project, guard, groups):
+    default, other = groups
+    mode = {"rule": 'gates = ["delivery", "gradients"]', "world": None}
+    project.measure(1, environment=HERE, only=lambda mode: mode.gate.name != "subgroups")
+    guard(group=default, **mode)
+    with pytest.raises(epgate.NotAdmitted, match="--world 8 --gate subgroups"):
+        guard(group=other, **mode)
+    project.measure(4, environment=HERE)
+    guard(group=other, **mode)
+    project.measure(8, environment=HERE, change={"subgroups": {"verdict": "failed", "reason": "the wrong ranks"}})
+    guard(group=default, **mode)
+    with pytest.raises(epgate.NotAdmitted, match="the wrong ranks"):
+        guard(group=other, **mode)
 
 
 def test_a_group_is_observed_and_one_ranks_refusal_stops_all(project, repository, monkeypatch):

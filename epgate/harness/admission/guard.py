@@ -207,7 +207,9 @@ def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Ass
         return anywhere
     worlds = sorted({item.receipt.setting.world for item in evidence} - {1})
     passes = (found for world in worlds if (found := at((world,))).verdict == "passed")
-    return next(passes, None) or at((max(2, *(requirement.rule.world or (2,))),))
+    # Its own world may be one that cannot be split. Then the remedy names the default ones.
+    own = at(requirement.rule.world)
+    return next(passes, own if own.gaps else anywhere)
 
 
 def _shared(shape: Shape, share: int | None) -> Shape:

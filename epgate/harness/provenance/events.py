@@ -16,8 +16,29 @@
 | `unbound REASON NAME` | Used something that no receipt binds |
 """
 
+import time
 from enum import StrEnum
 from typing import NamedTuple
+
+_CLOCK_TICK_NS = 20 * 10**6  # files are stamped by a coarser clock than `time_ns`
+
+
+class Journal:
+    """A rank's events, each told once."""
+
+    def __init__(self) -> None:
+        self.began = time.time_ns() - _CLOCK_TICK_NS
+        self._seen: set[tuple[str, ...]] = set()
+        self._new: list[list[str]] = []
+
+    def note(self, *event: str) -> None:
+        if event not in self._seen:
+            self._seen.add(event)
+            self._new.append(list(map(str, event)))
+
+    def take(self) -> list[list[str]]:
+        new, self._new = self._new, []
+        return new
 
 
 class Mark(StrEnum):

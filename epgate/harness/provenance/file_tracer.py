@@ -1,0 +1,191 @@
+"""Runs in a rank, and notes the files that the subject reads, writes, maps and asks about."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from epgate.harness.provenance import interposer, sources
+from epgate.harness.provenance.attribution import Attribution, first_outside_stdlib, is_within, package_of
+from epgate.harness.provenance.digests import image_sha256, sha256_if_there
+from epgate.harness.provenance.events import Journal, LeftOut, Mark
+from epgate.harness.provenance.library_tracer import LibraryTracer
+from epgate.harness.provenance.linker import Linker, replaced_objects
+from epgate.harness.provenance.naming import STEERED, is_system, system_name
+from epgate.harness.provenance.places import absolute, caller, home
+from epgate.harness.provenance.variable_tracer import VariableTracer, compiling_test
+
+_NO_INPUT = re.compile(r"/(proc|sys|dev(?!/shm/))/|.*/\.git(/|$)")
+_SCRATCH = re.compile(rf"{re.escape(tempfile.gettempdir())}/epgate-(host-)?[a-z0-9_]{{8}}/")
+
+
+class FileTracer:
+    def __init__(self, journal: Journal, who: Attribution, variables: VariableTracer) -> None:
+        self._journal, self._who, self._variables = journal, who, variables
+        self.working_directory = os.getcwd()
+        self.include_folders: list[str] = []  # from compilers' command lines
+        self._libraries = LibraryTracer(journal, who)
+        self._hashed: set[tuple[object, ...]] = set()
+        self._written: set[str] = set()
+        self._linker = Linker()
+        self._preloaded: list[str] = []
+        self._patch_probes()
+
+    def subject_loads(self) -> None:
+        self._preloaded = [path for path in self._linker.new() if interposer.NAME not in path]
+
+    def use(self, name: str, *marks: Mark, module: str = "", state: tuple[int, ...] = (), relative: str = "") -> None:
+        path = sources.source_of(absolute(name))
+        where = home(path)
+        if not self._is_input(path) or where in ("harness", "stdlib") or interposer.NAME in path:
+            return
+        if where == "library":
+            # Sources are read for tracebacks, and by other interpreters. An import is seen by the loader.
+            if not path.endswith((".py", ".pyc")) and os.path.isfile(path):
+                self.installed(path, module, *marks)
+        elif is_system(path, self._who.subject) and not (
+            Mark.MAPPED in marks and STEERED.match(os.path.basename(path))
+        ):
+            self._journal.note(
+                "unbound", LeftOut.SYSTEM, os.path.basename(path) if Mark.MAPPED in marks else system_name(path)
+            )
+        else:
+            self._digest(path, marks, module, state if path == absolute(name) else (), relative)
+
+    def installed(self, path: str, module: str = "", *marks: Mark) -> None:
+        if not self._libraries.use(path, module, marks):
+            self._digest(path, (Mark.INSTALLED, *marks))
+
+    def wrote(self, name: str) -> None:
+        self._written.add(absolute(name))
+
+    def note_objects(self) -> None:
+        """The shared objects that were loaded since the last call."""
+        if not (new := self._linker.new() + self._preloaded_in_use()):
+            return
+        replaced = replaced_objects()
+        modules = {str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())}
+        for path in new:
+            ours = home(path) != "stdlib" and not is_system(path, self._who.subject) and "/memfd:" not in path
+            if path in modules and (package := package_of(path)) and package not in self._who.packages:
+                self._journal.note(
+                    "unbound", LeftOut.HARNESS, os.path.basename(package).split(".")[0]
+                )  # torch imported it
+            elif os.path.realpath(path) not in replaced:
+                self.use(path, Mark.MAPPED)
+            elif ours and path not in self._who.read:
+                self._journal.note("file", path, "", "", Mark.MAPPED)
+
+    def note_writes(self) -> None:
+        """A file that was opened for writing and left as it was is still an input."""
+        for path in list(self._written):
+            with suppress(OSError):
+                if os.stat(path).st_ctime_ns < self._journal.began:
+                    continue
+            self._written.discard(path)
+            if self._is_input(path):
+                self._journal.note("made", path)
+
+    def on_open(self, path: Any, mode: Any, flags: int) -> None:
+        if isinstance(path, int):
+            return
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            self.wrote(os.fsdecode(path))
+        # Every import reads the index of each zip file on the import path.
+        if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC and not is_within("_read_directory"):
+            self._opened(os.fsdecode(path))
+
+    def on_list(self, folder: Any) -> None:
+        if not isinstance(folder, int) and not is_within("_fill_cache") and first_outside_stdlib() in self._who.read:
+            self._journal.note("listed", absolute(os.fsdecode(folder or ".")))
+
+    def on_rename(self, old: Any, new: Any, *folders: Any) -> None:
+        self.wrote(os.fsdecode(new))
+
+    def on_dlopen(self, name: Any) -> None:
+        if name and "/" in os.fsdecode(name):
+            self.use(os.fsdecode(name), Mark.MAPPED)
+
+    def _preloaded_in_use(self) -> list[str]:
+        """torch loads NCCL and its like before any subject, on the CPU too, where they do nothing."""
+        if not self._preloaded:
+            return []
+        on_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+        forced = {os.path.basename(path) for path in re.split("[: ]", os.environ.get("LD_PRELOAD", ""))}
+        names = {path: os.path.basename(path) for path in self._preloaded}
+        used = [path for path, name in names.items() if name in forced or (on_gpu and STEERED.match(name))]
+        self._preloaded = [path for path, name in names.items() if STEERED.match(name) and path not in used]
+        return used
+
+    def _patch_probes(self) -> None:
+        """Asking whether a file exists raises no audit event."""
+        compiling = compiling_test()
+
+        def watched(probe: Callable[..., bool], name: str) -> Callable[..., bool]:
+            def asking(path: Any, *more: Any, **named: Any) -> bool:
+                if not compiling() and self._who.for_subject():
+                    with self._who.unobserved(), suppress(OSError, ValueError):
+                        self._on_probe(path)
+                return probe(path, *more, **named)
+
+            asking.__module__, asking.__qualname__ = os.path.__name__, name  # as pickle looks it up
+            return asking
+
+        for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
+            setattr(owner, name, watched(getattr(owner, name), name))
+
+    def _on_probe(self, path: Any) -> None:
+        if isinstance(path, str | bytes | os.PathLike) and (asker := caller()) and self._who.is_bound(asker):
+            name = os.fsdecode(path)
+            if not os.path.lexists(name):
+                self._missing(name)
+            elif asker in self._who.read and os.path.isfile(name) and self._is_input(absolute(name)):
+                self._journal.note("present", absolute(name))
+
+    def _is_input(self, path: str) -> bool:
+        """False for the kernel's files, git's, and those in which the harness's ranks meet."""
+        scratch = _SCRATCH.match(path)
+        return not _NO_INPUT.match(path) and not (scratch and not self._who.subject.startswith(scratch[0]))
+
+    def _opened(self, name: str) -> None:
+        if os.path.lexists(name):
+            self.use(name, relative="" if os.path.isabs(name) or os.getcwd() != self.working_directory else name)
+        elif self._who.is_bound(first_outside_stdlib()):
+            self._missing(name)
+
+    def _missing(self, name: str) -> None:
+        path = absolute(name)
+        if self._is_input(path) and (home(path) == "local" or package_of(path) in self._who.packages):
+            self._journal.note("missing", path)
+
+    def _digest(
+        self, path: str, marks: tuple[Mark, ...], module: str = "", state: tuple[int, ...] = (), relative: str = ""
+    ) -> None:
+        """`state` is the file's size and time of change when native code opened it, a moment ago."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            if state and state[1] < self._journal.began:
+                self._journal.note("file", path, "")
+            return
+        now = status.st_size, status.st_ctime_ns
+        if not os.path.isfile(path) or (key := (path, marks, module, state, now, relative)) in self._hashed:
+            return
+        self._hashed.add(key)
+        if (digest := sha256_if_there(path)) is None:
+            return
+        first = path not in self._who.read
+        self._who.read.add(path)
+        image = (Mark.MAPPED in marks and image_sha256(path)) or ""
+        digest = digest if state in ((), now) else ""
+        self._journal.note("file", path, digest, module, " ".join(marks), str((state or now)[1]), image, relative)
+        if first and path.endswith(sources.NATIVE):  # a build that is up to date reads no header
+            source = sources.content(path)
+            self._variables.ask_all(sources.variables(source))
+            for header in sources.headers(path, source, self.include_folders):
+                if absolute(header) not in self._who.read and home(absolute(header)) == "local":
+                    self.use(header, Mark.PROGRAM)
