@@ -48,6 +48,8 @@ class DeepEPBridge(BuiltAhead):
         if (geometry.activation.name, geometry.format, geometry.bias) != ("swiglu", "bf16", False):
             form = f"{geometry.activation.name} in {geometry.format}{' with biases' * geometry.bias}"
             raise NotImplementedError(f"the experts are {form}, and the bridge computes swiglu in bf16 without biases")
+        if geometry.weight_on_input:
+            raise NotImplementedError("the layer applies routing weights to the experts' outputs, not to their inputs")
         self.geometry, self.bridge, peers = geometry, Bridge(device, wgrad=wgrad), Peers(group, device)
         obstacle = "it was not asked for" if transport == "all-to-all" else self._obstacle(peers)
         refusal = ValueError(f"transport is 'deepep', but {obstacle}") if obstacle and transport == "deepep" else None
