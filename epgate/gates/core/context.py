@@ -51,6 +51,7 @@ class RankContext:
     options: Mapping[str, Any]
     # Restarts the deadline. A gate that runs many rounds calls it after each.
     tick: Callable[[], None]
+    shared_gpu: bool = False
     check: Checker = field(init=False)
     # For the receipt: which path ran, sizes that the gate scaled down.
     notes: set[str] = field(default_factory=set)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.combine.sums import OF_IDS, OF_ROWS, OF_WEIGHTS, SumCall, SumDriver
+from epgate.gates.core import turns
 from epgate.gates.core.check import axes
 from epgate.gates.core.chunks import Ints, chunks, rows_a_chunk
 from epgate.gates.core.context import Abandoned
@@ -34,7 +35,9 @@ class _ScriptedExperts(torch.autograd.Function):
         # Compared at once, as real experts would use it: the subject may reuse its memory, and a copy is gigabytes.
         call.compare_row_gradients(grad, *routes)
         call.experts_went_backward += 1
-        return call.script(call.batch.row_grads, *routes) if ctx.needs_input_grad[0] else None, None, None, None
+        row_grads = call.script(call.batch.row_grads, *routes) if ctx.needs_input_grad[0] else None
+        turns.wait_for(call.context, call.busy, "backward")
+        return row_grads, None, None, None
 
 
 class TransportCall(SumCall):
@@ -42,7 +45,10 @@ class TransportCall(SumCall):
         super().__init__(instance, batch, wants)
         self.wire = self.context.declared.wire
         # The (token, slot) of each route that is due here.
-        self.due = np.nonzero(np.append(instance.homes, -1)[batch.routes.ids] == instance.rank)
+        homes = np.append(instance.homes, -1)[batch.routes.ids]
+        self.due = np.nonzero(homes == instance.rank)
+        received = np.bincount(homes[homes >= 0], minlength=instance.world)
+        self.busy = turns.busy_ranks(self.context, received * self.geometry.hidden)
         self.experts_went_backward = 0
         self.rows: Any  # as dispatch returned them
         self.row_experts: Tensor
@@ -62,9 +68,11 @@ class TransportCall(SumCall):
     def combine(self) -> None:
         self.given.pop("rows", None)  # a recompute has new ones
         rows = self.give("rows", lambda: self.outputs)
+        turns.wait_for(self.context, self.busy, "dispatch")
         self.set_output(self.invoke("combine", lambda rows: self.subject.combine(rows, self.handle), rows=rows))
 
     def backward(self, through: Tensor | None = None) -> Self:
+        turns.wait_for(self.context, self.busy, "combine")
         super().backward(through)
         times = self.experts_went_backward
         reached = times == 1 or not (times or len(self.due[0]))

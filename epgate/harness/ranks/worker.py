@@ -34,7 +34,7 @@ class Worker:
         self.tracer = Tracer()
         self.world, self.group, self.device = 1, None, torch.device("cpu")
         self.context: RankContext | None = None
-        self._last_round = 0.0
+        self.shared_gpu, self._last_round = False, 0.0
 
     def carry_out(self, order: m.Message) -> m.Reply:
         match order:
@@ -61,6 +61,7 @@ class Worker:
 
     def _join(self, order: m.JoinGroup) -> m.Joined:
         devices.choose_interface(order.rendezvous.supervisor)
+        self.shared_gpu = order.shared_gpu
         note = devices.set_up_nccl(self.rank, self.device, order.shared_gpu) if self.device.type == "cuda" else None
         if order.backend:
             self.group = devices.join(order.rendezvous, order.backend, self.rank, self.world, self.device)
@@ -106,6 +107,7 @@ class Worker:
             self.subject_class,
             self.options,
             self._round_done,
+            self.shared_gpu,
         )
         torch.manual_seed(order.seed + self.rank)
         on_gpu, interruption = self.device.type == "cuda", None
