@@ -51,6 +51,7 @@ def describe_setting(receipt: Receipt) -> str:
         setting.backend if setting.backend != "none" else None,
         f"H={size.hidden} E={size.experts} K={size.top_k} I={size.intermediate} T={size.max_tokens}",
         setting.wire,
+        setting.recipe and str(setting.recipe),
     ]
     return ", ".join(part for part in parts if part)
 

@@ -155,7 +155,7 @@ def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
         # In format 1 only some receipts of a run tell that it took a share.
         geometry = (item.receipt.format == 1 and setting.whole_geometry) or setting.geometry
         sizes = geometry.model_copy(update={"experts": item.nominal_experts}) if item.nominal_experts else geometry
-        variants = alike.setdefault((declared, sizes, setting.gpu, setting.wire), {})
+        variants = alike.setdefault((declared, sizes, setting.gpu, setting.recipe, setting.wire), {})
         variants.setdefault((links, subject.code), []).append(item)
     groups = {}
     for variants in alike.values():

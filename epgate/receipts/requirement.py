@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
-from epgate.receipts.schema import Library, Receipt, RecordedGeometry, Result
+from epgate.receipts.schema import Library, Receipt, Recipe, RecordedGeometry, Result
 
 Shape = tuple[int, int, int, int]  # hidden, experts, top_k, intermediate
 
@@ -56,6 +56,7 @@ class Requirement:
     max_age: timedelta | None = None
     tokens: int | None = None
     fails_at_any_tokens: bool = False  # the user did not say how many there will be
+    recipe: Recipe | None = None  # the model's
 
     def selects(self, gate: str, routing: str, direction: str) -> bool:
         rule = self.rule
@@ -74,6 +75,10 @@ class Requirement:
         rule, setting, subject = self.rule, receipt.setting, receipt.subject
         if not same_options(subject.options, rule.options):
             return f"options {subject.options or 'none'}"
+        # A required shape comes from a model, and no model is served by another recipe than its own.
+        recipe = self.recipe and self.recipe.part_for(subject.kind)
+        if setting.recipe and (recipe or self.shape) and recipe != setting.recipe:
+            return f"recipe {setting.recipe}"
         ran, whole = shape_of(setting.geometry), shape_of(setting.whole_geometry or setting.geometry)
         if self.shape is None and rule.share and (whole[1] % rule.share or ran != share_of(whole, rule.share)):
             return f"{ran[1]} of {whole[1]} experts"

@@ -131,6 +131,41 @@ class RecordedGeometry(Record):
     max_tokens: PositiveInt
 
 
+class Recipe(Record):
+    """How a router chose and weighed experts, and what a block added to that."""
+
+    scoring: str
+    bias: bool
+    renormalise: bool
+    scale: float
+    groups: PositiveInt
+    top_groups: PositiveInt
+    group_score: str
+    linear_bias: bool = False
+    expert_scale: bool = False
+    shared_intermediate: NonNegativeInt = 0
+    shared_gate: bool = False
+
+    def part_for(self, kind: str | None) -> "Recipe":
+        """A router starts from logits and ends with weights, so the rest is no concern of its."""
+        fields = type(self).model_fields
+        rest = {name: field.default for name, field in fields.items() if not field.is_required()}
+        return self.model_copy(update=rest) if kind == "router" else self
+
+    def __str__(self) -> str:
+        parts = {
+            self.scoring: True,
+            "bias": self.bias,
+            f"{self.top_groups} of {self.groups} groups by {self.group_score}": self.groups > 1,
+            "renormalised": self.renormalise,
+            f"scale {self.scale:g}": self.scale != 1,
+            "logit bias": self.linear_bias,
+            "expert scale": self.expert_scale,
+            f"{'gated ' * self.shared_gate}shared expert of {self.shared_intermediate}": self.shared_intermediate,
+        }
+        return " + ".join(part for part, present in parts.items() if present)
+
+
 class Setting(Record):
     """The part of a mode that all of one receipt's results share."""
 
@@ -146,6 +181,7 @@ class Setting(Record):
         default=None, description="The model's, where only a share of it ran."
     )
     wire: str = "bf16"
+    recipe: Recipe | None = Field(default=None, description="For the kinds that choose experts: the one that ran.")
 
 
 class Environment(Record):

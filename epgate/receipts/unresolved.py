@@ -31,7 +31,8 @@ def was_measured_again(failed: Receipt, result: Result, current: Sequence[Eviden
         if isinstance(most, int) and most < setting.geometry.max_tokens:
             return True  # the subject no longer claims that size
         alike = all(
-            getattr(receipt.setting, name) == getattr(setting, name) for name in ("geometry", "device", "world")
+            getattr(receipt.setting, name) == getattr(setting, name)
+            for name in ("geometry", "recipe", "device", "world")
         )
         if alike and same_options(failed.subject.options, receipt.subject.options):
             passed = {(r.gate, routing_of(r)) for r in receipt.results if receipt.outcome(r) == "passed"}

@@ -6,10 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, 
 
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry
 
-Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant"]
+Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router"]
 Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
+ROUTERS: tuple[Kind, ...] = ("router",)  # the kinds that choose experts, and so follow a recipe
 FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` and `formats`
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
@@ -18,6 +19,7 @@ METHODS: dict[Kind, tuple[str, ...]] = {
     "wgrad": ("accumulate",),
     "layer": ("forward",),
     "redundant": ("load", "weight_rows", "dispatch", "prefetch", "compute", "combine"),
+    "router": ("route",),
 }
 
 

@@ -107,6 +107,13 @@ class Layer(Protocol):
         """As `Experts.forward`, with global ids and this rank's E/R experts' weights."""
 
 
+class Router(Protocol):
+    """Follows `geometry.router`. Built as `cls(geometry, device)`, which refuses a recipe that it cannot follow."""
+
+    def route(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """FP32 [T,E], FP32 [E] -> integer ids [T,K] in any order, and FP32 weights [T,K] with the scale applied."""
+
+
 class Redundant(Protocol):
     """Copies busy experts into B spare slots on other ranks. Built as `cls(group, geometry, device, slots=None)`.
 

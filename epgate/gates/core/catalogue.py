@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from epgate.subjects.declaration import DISTRIBUTED, Kind
+from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Kind
 
 DEFAULT_WORLDS = (8, 16)
 ROUTINGS = {
@@ -43,6 +43,7 @@ DRIVERS = {
     "layer": "experts",
     "wgrad": "wgrad",
     "redundant": "redundant",
+    "router": "router",
 }
 
 _TRANSPORT: tuple[Kind, ...] = ("transport",)
@@ -51,6 +52,7 @@ _SUMS: tuple[Kind, ...] = ("transport", "combine")
 _EXPERTS: tuple[Kind, ...] = ("experts", "layer")
 _WGRAD: tuple[Kind, ...] = ("wgrad",)
 _REDUNDANT: tuple[Kind, ...] = ("redundant",)
+_ROUTER: tuple[Kind, ...] = ("router",)
 _EVEN, _SKEWED, _UNEVEN = ("balanced",), ("skewed",), ("uneven",)
 _Routings = tuple[str, ...] | None
 
@@ -71,6 +73,8 @@ GATES = [
          "Does every row arrive once, unchanged, and come back weighted?"),
     Gate("row-order", _COMBINE, "combine.row_order", "Is the sum right in any row order, among poisoned padding?"),
     Gate("forward", _EXPERTS, "experts.forward", "Is each output the weighted sum of its token's own experts?"),
+    Gate("choice", _ROUTER, "router.choice", "Is each choice a valid top-k, with the right weights?",
+         (*_EVEN, "all-empty")),
     Gate("accumulation", _WGRAD, "wgrad.accumulation", "Does each expert's slice gain exactly its own gradient?",
          direction="backward"),
     Gate("plan", _REDUNDANT, "redundant.plan", "Are routes conserved, ranks balanced, and listed slots used?"),
@@ -87,6 +91,8 @@ GATES = [
          direction="backward"),
     Gate("gradients", _REDUNDANT, "redundant.gradients", "Do replica gradients reach home once, leaving slots clear?",
          direction="backward"),
+    Gate("gradients", _ROUTER, "router.gradients", "Is every gradient right, element by element?", _EVEN,
+         direction="backward"),
     Gate("main-grad", _EXPERTS, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
          _EVEN, direction="backward", feature="main-grad"),
     Gate("admission", _COMBINE, "combine.delivery_check", "Is each breach of delivery refused?", _EVEN,
@@ -95,37 +101,39 @@ GATES = [
     Gate("swiglu", _REDUNDANT, "redundant.swiglu", "With real experts, does it match the unsharded layer?", _SKEWED),
 
     *_common("rerun", "Does the same input give the same bytes?",
-             {_SUMS: None, (*_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}, needs="deterministic"),
+             {_SUMS: None, (*_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN, ROUTERS: _EVEN}, needs="deterministic"),
     *_common("payload", "Does every bit count, and does NaN stay where it is?",
-             {_SUMS: ("balanced", "dropped-slots"), _EXPERTS: _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED}),
+             {_SUMS: ("balanced", "dropped-slots"), _EXPERTS: _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED,
+              ROUTERS: _EVEN}),
     *_common("shapes", "Are wrong shapes and dtypes refused?",
-             {(*_SUMS, *_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}),
+             {(*_SUMS, *_EXPERTS, "redundant", *ROUTERS): _EVEN, _WGRAD: _EVEN}),
     Gate("weight-contract", _REDUNDANT, "redundant.weight_contract", "Are weights outside the contract refused?",
          _EVEN),
     *_common("right-or-refused", "Is unusual input either right or refused?",
-             {(*_SUMS, *_EXPERTS): _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED}),
+             {(*_SUMS, *_EXPERTS, *ROUTERS): _EVEN, _WGRAD: _EVEN, _REDUNDANT: _SKEWED}),
     Gate("collective-refusal", _TRANSPORT, "transport.collective_refusal", "Does one rank's refusal reach its peers?",
          _EVEN, feature="collective-refusal"),
     *_common("boundaries", "Is it right on both sides of tile and integer limits?",
              {_SUMS: ("balanced", "hot-expert", "uneven", "dropped-slots"), _EXPERTS: _EVEN, _WGRAD: _EVEN,
-              _REDUNDANT: _SKEWED}),
+              _REDUNDANT: _SKEWED, ROUTERS: _EVEN}),
     *_common("invariance", "Do a token's bytes ignore its neighbours, position and rank?",
-             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN}, needs="batch_invariant"),
+             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN, ROUTERS: _EVEN}, needs="batch_invariant"),
     Gate("world-invariance", _TRANSPORT, "transport.world_invariance", "Do a token's bytes ignore the world size?",
          _EVEN, needs="world_invariant"),
     *_common("sequence", "Does one instance stay right over many unlike calls?",
-             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN, _WGRAD: _EVEN}),
+             {(*_SUMS, "redundant"): _UNEVEN, _EXPERTS: _EVEN, _WGRAD: _EVEN, ROUTERS: _EVEN}),
     *_common("reopen", "Do instances stay apart, and work after another is closed?",
-             {(*_SUMS, *_EXPERTS, "redundant"): _EVEN, _WGRAD: _EVEN}),
+             {(*_SUMS, *_EXPERTS, "redundant", *ROUTERS): _EVEN, _WGRAD: _EVEN}),
     *_common("lifetime", "Is its buffer destroyed once, and kept if that fails?", {_TRANSPORT: _EVEN},
              feature="cleanup-registry"),
     *_common("lifetime", "Is its buffer destroyed once, and kept if that fails?", {_REDUNDANT: _EVEN}, needs="buffer"),
     *_common("microbatches", "Are gradients right after later calls, and under recompute?",
-             {_SUMS: ("balanced", "uneven", "starved-rank"), (*_EXPERTS, "redundant"): _EVEN}, direction="backward"),
+             {_SUMS: ("balanced", "uneven", "starved-rank"), (*_EXPERTS, "redundant", *ROUTERS): _EVEN},
+             direction="backward"),
     *_common("subgroups", "Does it keep to its group, while other groups are at work?", {DISTRIBUTED: _EVEN},
              needs="subgroups"),
-    *_common("graph-replay", "Does a CUDA graph of it follow new data and routing?", {("combine", *_EXPERTS): _EVEN},
-             feature="cuda-graph", device="cuda"),
+    *_common("graph-replay", "Does a CUDA graph of it follow new data and routing?",
+             {("combine", *_EXPERTS, *ROUTERS): _EVEN}, feature="cuda-graph", device="cuda"),
 
     Gate("in-flight", _TRANSPORT, "transport.in_flight", "Can several dispatches wait for their combines?", _UNEVEN,
          feature="in-flight"),

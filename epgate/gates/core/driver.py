@@ -126,8 +126,18 @@ class Instance:
 
 
 def run_case(context: RankContext, batch: Batch | None = None) -> None:
-    """The whole of a simple case. Its parameters are a `script`, or `values`, `wants` and `may_refuse`."""
-    instance, params = Instance(context), context.params
+    """The whole of a simple case. Its parameters are a `script`, or `values`, `wants` and `may_refuse`.
+
+    With `may_refuse_sizes` the constructor may refuse the case's geometry.
+    """
+    if context.params.get("may_refuse_sizes"):
+        with context.right_or_refused(context.case.label) as refusals:
+            instance = Instance(context)
+        if refusals:
+            return
+    else:
+        instance = Instance(context)
+    params = context.params
     if script := params.get("script"):
         instance.driver.scripts[script](instance)
         return

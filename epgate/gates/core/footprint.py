@@ -27,6 +27,8 @@ _ORACLE_WEIGHTS = {"cpu": 2**20, "cuda": 2**27}
 def footprint(kind: Kind, geometry: Geometry, world: int, device: str, backward: bool) -> Footprint:
     routes = geometry.max_tokens * geometry.top_k
     tensors = 2 * routes * geometry.hidden * _COPIES_OF_ROWS[backward]
+    if kind == "router":  # its rows are logits
+        tensors = 4 * geometry.max_tokens * geometry.experts * _COPIES_OF_ROWS[backward]
     if kind in HOLDS_WEIGHTS:
         each = 3 * geometry.hidden * geometry.intermediate
         tensors += geometry.experts // world * each * _BYTES_A_WEIGHT.get(kind, (2, 6))[backward]

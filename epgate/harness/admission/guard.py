@@ -14,6 +14,7 @@ from epgate.harness.admission.remedy import Remedies, preset_of
 from epgate.harness.admission.runtime import Runtime, gather_from, observe
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import read_model
+from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.spec import SubjectSpec, find_subject
 from epgate.harness.views.ruling import Ruling
@@ -23,7 +24,8 @@ from epgate.receipts.errors import NotAdmitted
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
 from epgate.receipts.requirement import Evidence, Requirement, Shape, is_version, share_of
-from epgate.subjects.declaration import DISTRIBUTED
+from epgate.receipts.schema import Recipe
+from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
 
 AnyPath = str | os.PathLike[str]
 SUBGROUPS = "subgroups"
@@ -50,7 +52,7 @@ def require_admitted(
 
     subject: the class that is about to be used, or its name as `--subject` takes it.
     model, geometry: one of them. A preset or a config.json; or an object with `hidden`, `experts`, `top_k`,
-        `intermediate` and, optionally, `max_tokens`.
+        `intermediate` and, optionally, `max_tokens` and the form that a `Geometry` has.
     share: the expert-parallel world, where the subject will hold only one rank's share of the model's experts.
     tokens: the most tokens on a rank, in place of `max_tokens`. Left out, a pass at any number will do, with a
         warning, and a failure at any number denies.
@@ -73,6 +75,7 @@ def require_admitted(
             share,
             tokens,
             options or {},
+            recipe_of(geometry if model is None else read_model(str(model)).form),
         )
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
         cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
@@ -99,6 +102,7 @@ class _Intent:
     share: int | None
     tokens: int | None
     options: Mapping[str, Any]
+    recipe: Recipe
 
     def __str__(self) -> str:
         here = self.here
@@ -119,6 +123,9 @@ class _Intent:
             here = replace(here, world=None, topology=None, backend=None, nodes=None, subgroup=False)
         elif kinds and not (here.world and (here.topology or here.world == 1)):
             raise NotAdmitted(f"Not admitted: {self}. It runs across ranks: give `group`, or `world` and `topology`.")
+        for kind in kinds.intersection(ROUTERS):
+            own = self.recipe.part_for(kind)
+            listed = [found for found in listed if found.recipe is None or found.recipe.part_for(kind) == own]
         requirements = [self._narrow(requirement, here) for requirement in listed if self._within(requirement, here)]
         if not requirements:
             raise NotAdmitted(f"Not admitted: {self}. No [[require]] table of {policy.path} covers this mode.")
@@ -187,6 +194,7 @@ class _Intent:
             rule=rule.model_copy(update=known),
             model=requirement.model or self.model,
             shape=self.shape,
+            recipe=self.recipe,
             topology=here.topology or requirement.topology,
             gpu=here.gpu,
             tokens=self.tokens or requirement.tokens,

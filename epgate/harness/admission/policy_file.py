@@ -10,7 +10,8 @@ from typing import get_args
 from epgate.gates.core.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
-from epgate.harness.inputs.models import read_model
+from epgate.harness.inputs.models import Model, read_model
+from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance import spec as specs
 from epgate.harness.provenance.digests import sha256_of
 from epgate.harness.provenance.places import PACKAGE, home
@@ -39,9 +40,12 @@ class PolicyFile:
         with reading(self.path):
             routings = {self._routing(name): name for name in rule.routing or ()}
             models = [(name, self._shape(name, rule.share)) for name in rule.model] if rule.model else [(None, None)]
+            recipes = {name: recipe_of(self._model(name).form) for name, _ in models if name}
         age = min(filter(None, (rule.max_age, self.policy.max_age)), default=None)
         return [
-            Requirement(rule, device, model, shape, topology, gpu, routings, age, tokens)
+            Requirement(
+                rule, device, model, shape, topology, gpu, routings, age, tokens, recipe=recipes.get(model or "")
+            )
             for device, (model, shape), tokens, topology, gpu in itertools.product(
                 rule.device, models, rule.tokens or (None,), rule.topology or (None,), rule.gpu or (None,)
             )
@@ -74,8 +78,11 @@ class PolicyFile:
             raise UsageError(f"{unknown('routing', name, ROUTINGS)}, and there is no such file")
         return sha256_of(self.locate(name))
 
+    def _model(self, name: str) -> Model:
+        return read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent)
+
     def _shape(self, name: str, share: int | None) -> Shape:
-        shape = read_model(name, Path() if self.locate(name) == Path(name) else self.path.parent).shape
+        shape = self._model(name).shape
         try:
             return share_of(shape, share) if share else shape
         except ValueError as error:

@@ -18,7 +18,7 @@ from epgate.harness.run.memory import Node
 from epgate.harness.run.planner import Planner
 from epgate.harness.run.probe import Probe, SubjectInfo
 from epgate.harness.run.request import DEFAULT_TOKENS
-from epgate.subjects.declaration import DISTRIBUTED, Declaration
+from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Declaration
 from epgate.subjects.protocols import Geometry, round_up
 
 MOST_WEIGHTS = 2**24  # elements in one layer's experts, all of which every rank builds for each call
@@ -76,6 +76,8 @@ def _load(planner: Planner, cluster: Cluster, spec: SubjectSpec, world: int) -> 
     declared = probe.subject.declared
     if declared is None:
         return probe.subject, SubjectResult(spec.given, status="failed", reason=probe.subject.crash)
+    if declared.kind in ROUTERS:
+        raise UsageError(f"{spec.given} is a {declared.kind}, which cannot be given slots to sum; `run` measures it.")
     if declared.kind == "wgrad":
         raise UsageError(f"{spec.given} is a wgrad, which sums no slots, so there is nothing to identify.")
     ranks = world if declared.kind in DISTRIBUTED else None

@@ -176,6 +176,9 @@ class CheckAvailable(Order):
     geometry: Geometry
 
 
+RECIPE_REFUSED = "its constructor refuses this recipe"  # the start of an obstacle
+
+
 class Availability(Reply):
     obstacle: str | None
 

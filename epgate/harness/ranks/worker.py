@@ -22,7 +22,8 @@ from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.channel import Channel, Closed
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.ranks.stacks import trace_of
-from epgate.subjects.declaration import DISTRIBUTED
+from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
+from epgate.subjects.protocols import REFUSALS
 
 _MOST_MISMATCHES = 3
 _ROUND_REPORT_SECONDS = 0.25  # rounds that follow each other more closely are reported as one
@@ -92,7 +93,21 @@ class Worker:
                 reason = f"its unavailable() raised {type(error).__name__}: {error}"
         if not reason and order.device == "cuda" and not torch.cuda.is_available():
             reason = f"torch {torch.__version__} finds no CUDA device here"
+        if not reason and self.declared.kind in ROUTERS:
+            reason = self._refusal(order)
         return str(reason) if reason else None
+
+    def _refusal(self, order: m.CheckAvailable) -> str | None:
+        """A constructor says which recipes the subject follows. Any other error of its is left for a gate to find."""
+        device, subject = torch.device("cuda:0" if order.device == "cuda" else "cpu"), None
+        try:
+            subject = self.subject_class(order.geometry, device, **self.options)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, REFUSALS):
+                return f"{m.RECIPE_REFUSED}: {type(error).__name__}: {error}"
+        with contextlib.suppress(Exception):
+            getattr(subject, "close", lambda: None)()
+        return None
 
     def _run_case(self, order: m.RunCase) -> m.CaseReport:
         gate = importlib.import_module(order.module)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import epgate
 from epgate.gates.core.case import Case
 from epgate.harness.admission.runtime import topology_of
+from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.code import CodeChanged, bind
 from epgate.harness.provenance.digests import digest_of
 from epgate.harness.provenance.git import git_state
@@ -18,6 +19,7 @@ from epgate.harness.run.case_runner import CaseRunner
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.receipts import schema
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
+from epgate.subjects.declaration import ROUTERS
 
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
 MOST_BREAKDOWNS_IN_A_MODE = 2
@@ -175,7 +177,7 @@ class Measurement:
         )
 
     def _setting(self, wire: str) -> schema.Setting:
-        ranks = self.runner.placements
+        ranks, declared = self.runner.placements, self.plan.subject.declared
         return schema.Setting.model_validate(
             {
                 "device": self.request.device,
@@ -188,6 +190,7 @@ class Measurement:
                 "geometry": self.plan.geometry.sizes,
                 "whole_geometry": self.plan.whole_geometry.sizes if self.plan.share > 1 else None,
                 "wire": wire,
+                "recipe": recipe_of(self.plan.geometry) if declared and declared.kind in ROUTERS else None,
             }
         )
 

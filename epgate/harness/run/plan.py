@@ -48,6 +48,7 @@ class SettingPlan:
     share: int = 1  # only one rank's experts at this world will run
     modes: tuple[ModePlan, ...] = ()
     memory: Memory | None = None
+    family: str | None = None  # whose recipe a router or block follows, where the run has no model
 
     @property
     def geometry(self) -> Geometry:
@@ -71,8 +72,9 @@ class SettingPlan:
 
     @property
     def size(self) -> str:
-        """The number of tokens, where the run has several to tell apart."""
-        return f", {count(self.geometry.max_tokens, 'token')}" if len(set(self.subject.request.tokens)) > 1 else ""
+        """The recipe and the number of tokens, where the run has several to tell apart."""
+        tokens = f", {count(self.geometry.max_tokens, 'token')}" if len(set(self.subject.request.tokens)) > 1 else ""
+        return (f", {self.family}'s recipe" if self.family else "") + tokens
 
     @property
     def title(self) -> str:

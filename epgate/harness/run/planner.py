@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
 from epgate.gates.core.host_memory import free_host_memory
+from epgate.gates.router.recipes import impossible
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import DEFAULT_MODEL, read_model
 from epgate.harness.provenance.spec import parse
@@ -22,8 +23,9 @@ from epgate.harness.run import shares
 from epgate.harness.run.memory import Memory, Node
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.probe import Probe
+from epgate.harness.run.recipes import recipes
 from epgate.harness.run.request import Request
-from epgate.subjects.declaration import DISTRIBUTED, Declaration
+from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Declaration
 from epgate.subjects.protocols import Geometry, round_up
 from epgate.subjects.registry import DEFAULT
 
@@ -121,6 +123,8 @@ class Planner:
             every = [(world, tokens) for tokens in self.sizes for world in self.worlds or (1,)]
             return [SettingPlan(subject, at[0], at[0] > 1, self.geometry(*at), name) for at in every]
         settings = self._settings(declared)
+        if declared.kind in ROUTERS:
+            return list(self._plan_recipes(probe, declared, settings[False, 1])) if settings else []
         uneven = {world: shares.indivisible(self.geometry(world, 1).experts, world) for _, world in settings}
         if uneven and all(uneven.values()):
             raise UsageError(f"{next(iter(uneven.values()))} Give one with --world.")
@@ -142,6 +146,24 @@ class Planner:
             if not (refusal := next(filter(None, map(_too_large, plans)), None)):
                 return plans
         raise UsageError(refusal)
+
+    def _plan_recipes(self, probe: Probe, declared: Declaration, chosen: Sequence[Mode]) -> Iterator[SettingPlan]:
+        """A kind that chooses among the experts runs in one process, and has all of them."""
+        device, name = self.request.device, self.model.name if self.model else None
+        node = Node(device, free_host_memory(), probe.free_gpu_memory)
+        for tokens in self.sizes:
+            for geometry, family in recipes(declared, self.geometry(1, tokens), self.model).items():
+                plan = SettingPlan(probe.subject, 1, False, geometry, name, family=family)
+                skip = (
+                    impossible(geometry)
+                    or declared.limits.excludes(geometry, None, device)
+                    or probe.obstacle(1, geometry)
+                )
+                plan = replace(plan, modes=tuple(self._plan_modes(plan, declared, chosen, skip)))
+                plan = self._with_memory(plan, declared, node)
+                if refusal := _too_large(plan):
+                    raise UsageError(refusal)
+                yield plan
 
     def _plan_modes(
         self, plan: SettingPlan, declared: Declaration, chosen: Sequence[Mode], skip: str | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from epgate.gates import tolerance
 from epgate.gates.core.catalogue import GATES
 from epgate.harness.ranks.cluster import Cluster, map_on_clusters
+from epgate.harness.ranks.messages import RECIPE_REFUSED
 from epgate.harness.run.case_runner import CaseRunner
 from epgate.harness.run.plan import SettingPlan
 from epgate.harness.run.planner import Planner
@@ -60,7 +61,11 @@ class SelfTest:
         found = SeededResult(seeded, subject.declared.kind)
         if self.request.device not in (subject.declared.limits.devices or ("cpu", "cuda")):
             return replace(found, other_device=True)
+        # A seeded router or block refuses the recipes that it is not about.
+        plans = [plan for plan in plans if not (plan.modes[0].skip or "").startswith(RECIPE_REFUSED)]
         for plan in plans:
+            if seeded.gate in found.failed and not self.everything:
+                break
             runner = CaseRunner(cluster, subject, plan.world, plan.on_ranks, plan.modules)
             if not self.gates_only and plan is plans[0] and plan.case_count:
                 found.objections = self._run_tolerance_tests(plan, runner, found)

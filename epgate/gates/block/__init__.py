@@ -1,0 +1,1 @@
+"""Gates for whole blocks: router, experts, shared expert and scale together."""

@@ -1,0 +1,1 @@
+"""Gates for routers: logits in, ids and weights out."""
