@@ -8,8 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epgate.gates import fields, wire
 from epgate.gates.core.check import Checker
+from epgate.gates.core.chunks import CPU
+from epgate.gates.inputs.rows import noise, rows_at
+from epgate.gates.transport import wire
 from epgate.oracles import fp8
 from epgate.subjects.adapters.deepep.fp8 import quantise
 from epgate.subjects.declaration import Declaration
@@ -18,10 +20,16 @@ WIRES = ["fp8", "fp8_pow2", "fp8_ue8m0"]
 EVERY_BF16 = torch.arange(65536).to(torch.int16).view(torch.bfloat16)
 
 
-def arrived(name, rows, hidden):
-    check = Checker(torch.device("cpu"))
-    trial = SimpleNamespace(declared=SimpleNamespace(wire=name), geometry=SimpleNamespace(hidden=hidden), check=check)
-    return wire.arrived(trial, rows, len(rows[0])), [finding.message for finding in check.findings]
+def findings(name, rows, count, hidden):
+    context = SimpleNamespace(declared=SimpleNamespace(wire=name), check=Checker(CPU))
+    assert wire.well_formed(context, rows, count, hidden) == (not context.check.findings)
+    return [finding.message for finding in context.check.findings]
+
+
+def arrives_as_encoded(name, x):
+    rows = quantise(x, name)
+    assert not findings(name, rows, *x.shape)
+    return not len(x) or torch.equal(wire.arrived(name, rows, np.arange(len(x))), wire.encode(name, x))
 
 
 def group(*first):
@@ -48,7 +56,7 @@ def test_a_float_scale_is_a_product_with_the_rounded_inverse():
 @pytest.mark.parametrize("name", WIRES)
 def test_the_cast_matches_the_oracle_for_every_largest_magnitude(name):
     x = (EVERY_BF16[:32768, None].float() * torch.linspace(-1, 0.97, 128)).bfloat16().view(-1, 512)
-    assert torch.equal(arrived(name, quantise(x, name), 512)[0], wire.encode(name, x))
+    assert arrives_as_encoded(name, x)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
@@ -56,13 +64,12 @@ def test_the_cast_matches_the_oracle_for_every_largest_magnitude(name):
 def test_the_cast_matches_the_oracle_on_any_bits_in_any_layout(name, tokens, seed, binades, strided):
     bits = torch.randint(128 * binades + 128, (tokens, 1024), generator=torch.Generator().manual_seed(seed))
     x = (bits + 0x8000 * (bits // 3 % 2)).to(torch.int16).view(torch.bfloat16)
-    given = x.T.contiguous().T if strided else x
-    assert torch.equal(arrived(name, quantise(given, name), 1024)[0], wire.encode(name, x))
+    assert arrives_as_encoded(name, x.T.contiguous().T if strided else x)
 
 
 @pytest.mark.parametrize("name", WIRES)
 def test_decoded_rows_are_within_half_a_step_of_the_input(name):
-    x = fields.noise(0, 1024)(np.arange(10), np.arange(10))
+    x = rows_at(noise(0, 1024), np.arange(10), CPU)
     decoded = wire.values(name, quantise(x, name))
     assert torch.equal(decoded, wire.as_sent(name, x))
     assert 0 < (decoded.float() / x.float() - 1).abs().max() <= 2**-4 + 2**-7
@@ -72,8 +79,7 @@ def test_malformed_rows_are_a_finding():
     x = torch.ones(2, 512).bfloat16()
     data, scales = quantise(x, "fp8")
     for rows, named in [(x, "a tuple"), ((x, scales), "FP8 data"), ((data, scales), "required torch.int32 [2, 1]")]:
-        rows, findings = arrived("fp8_ue8m0", rows, 512)
-        assert rows is None and named in findings[0]
+        assert named in findings("fp8_ue8m0", rows, 2, 512)[0]
 
 
 def test_an_fp8_wire_brings_the_scales_gate():

@@ -35,10 +35,10 @@ class RefusesLate(MainGradLoop):
 
 
 def test_a_rerun_is_not_compared_with_its_own_buffer(first_finding):
-    assert "the gradient of weights of an earlier call, overwritten" in first_finding(ReusesItsGradientBuffer, "rerun")
+    assert "the gradient of weights, on repeating the call" in first_finding(ReusesItsGradientBuffer, "rerun")
 
 
-def test_a_layout_may_not_be_refused_after_a_write(trial_of):
+def test_a_layout_may_not_be_refused_after_a_write(context_of):
     case = Case("", Geometry(64, 8, 4, 32, 16), RoutingSample("balanced"), {"layout": "a slice of wider rows"})
-    main_grad.run(trial := trial_of(RefusesLate, case))
-    assert "written before the refusal" in trial.check.findings[0].message
+    main_grad.run(context := context_of(RefusesLate, case))
+    assert "written before the refusal" in context.check.findings[0].message

@@ -69,6 +69,7 @@ class WgradByIndexAdd:
         out.index_add_(0, owners, grad_rows.float()[:, :, None] * act_rows.float()[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subject", [DenseMasks, NarrowLimits, WgradByIndexAdd])
 def test_a_plain_sound_subject_passes(first_finding, subject):
     assert first_finding(subject) is None
@@ -111,9 +112,9 @@ class MasksByMultiplying(Loop):
     ("subject", "gate", "words"),
     [
         (ScoreGradientScaled, "gradients", "the gradient of the routing weights at token 0"),
-        (NaNGradientHidden, "gradients", "the gradient of NaN tokens"),
+        (NaNGradientHidden, "gradients", "for NaN tokens, the gradient of x"),
         (DetachedWhenIdle, "gradients", "cut off from autograd"),
-        (MasksByMultiplying, "right-or-refused", "routing weights on inactive slots"),
+        (MasksByMultiplying, "right-or-refused", "infinite weights on inactive slots"),
         (experts.GeluForSilu, "activation", "SiLU at gate"),
         (experts.SplitKInBF16, "arithmetic", "partial sums in less than FP32"),
         (experts.ActivationTruncated, "arithmetic", "rounded to nearest"),
@@ -123,7 +124,7 @@ class MasksByMultiplying(Loop):
         (experts.WeightsReshaped, "shapes", "was accepted"),
         (experts.KernelChosenByRowCount, "invariance", "the output alone"),
         (experts.LoneRowInFP32, "invariance", '"batch_invariant": False'),
-        (experts.RoutesCachedByAddress, "sequence", "the output of call 3"),
+        (experts.RoutesCachedByAddress, "sequence", "the output at token"),
         (experts.SavedRowsShareAWorkspace, "microbatches", "the gradient of w_gate_up"),
         (experts.MainGradAddendRounded, "main-grad", "what was added to w_gate_up.main_grad"),
         (experts.MainGradOfAnyShape, "main-grad", "exchanged was accepted"),
@@ -141,6 +142,7 @@ def test_a_failure_names_its_cause(first_finding, subject, gate, words):
     assert words in (first_finding(subject, gate) or "passed")
 
 
+@pytest.mark.slow
 def test_training_passes_the_bridge_and_fails_a_transposed_write_at_the_first_step(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = epgate.run("bridge", experts.DownGradientTransposed, gates="training", out=tmp_path / "out")

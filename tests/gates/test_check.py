@@ -1,11 +1,18 @@
 """Comparisons, and the words for what went wrong."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from epgate.gates.core.check import Checker, axes, raw
-from epgate.gates.diagnosis import explain_delivery, explain_sum
+from epgate.gates.combine.diagnosis import explain_sum
+from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.check import Bounded, Checker, NotMeasured, axes
+from epgate.gates.core.driver import Instance, batch_of
+from epgate.gates.core.snapshot import raw
 from epgate.oracles.combine import PROGRAMS, Slots
+from epgate.subjects.faults.transports import Transport
+from epgate.subjects.protocols import Geometry
 
 NAN = float("nan")
 
@@ -34,22 +41,61 @@ def test_bits_tell_the_zeros_apart_and_name_the_place(check):
      (NAN, NAN, NAN, True), (2.0, 1.0, NAN, False), (2.0, 1.0, float("inf"), False)],
 )  # fmt: skip
 def test_a_bound_never_lets_nan_through(check, got, exact, slack, holds):
-    assert check.near("combine", "out", bf16(got), torch.tensor([exact]).double(), torch.tensor([slack])) == holds
+    want = Bounded(torch.tensor([exact]).double(), torch.tensor([slack]))
+    assert check.near("combine", "out", bf16(got), want) == holds
 
 
 def test_a_shape_that_would_broadcast_is_wrong(check):
     assert not check.bits("combine", "out", bf16(1.0), bf16(1.0, 1.0))
-    assert not check.near("combine", "out", bf16(1.0), torch.ones(2).double(), 0.0)
+    assert not check.near("combine", "out", bf16(1.0), Bounded(torch.ones(2).double()))
 
 
 @pytest.mark.parametrize(
-    "tokens, experts, words",
-    [([0], [5], "lost row: b"), ([0, 1, 1], [5, 6, 6], "duplicated row: b"), ([0, 1], [6, 5], "swapped row: a"),
-     ([0, 2], [5, 6], "stale row"), ([0, 3], [5, 6], "changed row")],
-)  # fmt: skip
-def test_the_usual_shapes_of_a_bad_delivery_are_named(tokens, experts, words):
-    rows = bf16([1.0, 2.0], [3.0, 4.0], [7.0, 8.0], [3.0, 9.0])
-    assert words in explain_delivery(rows[tokens], experts, rows[:2], [(0, 5), (1, 6)], "ab", rows[2:3])
+    ("on_device", "dtype", "agrees"),
+    [
+        ([1.0, NAN], torch.float64, True),
+        ([1 + 2.0**-50, NAN], torch.float64, True),  # another order of FP64 sums
+        ([1 + 2.0**-20, NAN], torch.float64, False),
+        ([1 + 2.0**-7, NAN], torch.bfloat16, False),
+        ([1.0, 0.0], torch.float64, False),
+        ([NAN, NAN], torch.float64, False),
+    ],
+)
+def test_an_oracle_that_differs_between_devices_measures_nothing(check, on_device, dtype, agrees):
+    with nullcontext() if agrees else pytest.raises(NotMeasured, match="other values"):
+        check.confirm(torch.tensor(on_device, dtype=dtype), torch.tensor([1.0, NAN], dtype=dtype))
+    assert not check.findings and not check.elements
+
+
+def first_replaced(tensor, value):
+    return torch.cat([value[None], tensor[1:]])
+
+
+BAD_DELIVERIES = {
+    "lost row": lambda rows, experts, _: (rows, first_replaced(experts, torch.tensor(-1))),
+    "duplicated row": lambda rows, experts, _: (first_replaced(rows, rows[1]), first_replaced(experts, experts[1])),
+    "swapped row": lambda rows, experts, _: (rows, first_replaced(experts, (experts[0] + 1) % 12)),
+    "stale row": lambda rows, experts, earlier: (first_replaced(rows, earlier[0]), experts),
+    "changed row": lambda rows, experts, _: (first_replaced(rows, first_replaced(rows[0], -rows[0, 0])), experts),
+}
+
+
+@pytest.mark.parametrize("words", BAD_DELIVERIES)
+def test_the_usual_shapes_of_a_bad_delivery_are_named(context_of, words):
+    class SpoilsItsSecondCall(Transport):
+        def send(self, x, route):
+            rows, experts, route = super().send(x, route)
+            if self.calls == 1:
+                self.earlier = rows
+                return rows, experts, route
+            return *BAD_DELIVERIES[words](rows, experts, self.earlier), route
+
+    context = context_of(SpoilsItsSecondCall, Case("", Geometry(16, 12, 1, 8, 5), RoutingSample("balanced")))
+    instance = Instance(context)
+    first, second = (instance.call(batch_of(context.spec.reseeded(step))) for step in range(2))
+    second.earlier = first.run()
+    second.dispatch()
+    assert context.check.findings[0].message.startswith(words)
 
 
 def test_the_usual_shapes_of_a_bad_sum_are_named():

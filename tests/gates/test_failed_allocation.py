@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from epgate.gates import lifetime as gate
+from epgate.gates.common import lifetime as gate
 from epgate.gates.core.case import Case, RoutingSample
 from epgate.gates.core.context import RankContext, SubjectError
 from epgate.subjects import lifetime
@@ -30,8 +30,8 @@ class OpensOnce(Owner):
 def play(subject):
     case = Case("failed allocation", Geometry(8, 2, 1, 8, 1), RoutingSample("balanced"))
     declared = Declaration(kind="transport", features=("cleanup-registry",))
-    gate.run(trial := RankContext(case, 0, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None))
-    return trial.check
+    gate.run(context := RankContext(case, 0, 0, 1, torch.device("cpu"), None, declared, subject, {}, lambda: None))
+    return context.check
 
 
 def test_only_the_injected_error_is_excused():

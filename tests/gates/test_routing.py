@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from epgate.gates import fields
 from epgate.gates.core.case import RoutingSample
 from epgate.gates.core.catalogue import ROUTINGS
 from epgate.gates.core.check import raw
-from epgate.gates.routing import route
+from epgate.gates.core.chunks import CPU
+from epgate.gates.inputs import rows
+from epgate.gates.inputs.routing import route
 from epgate.subjects.protocols import Geometry
 
 GEOMETRY = Geometry(hidden=16, experts=64, top_k=8, intermediate=8, max_tokens=24)
@@ -53,10 +54,9 @@ def test_a_trace_is_replayed_in_order_and_a_load_table_is_followed():
 
 def test_no_two_tokens_are_alike_even_in_narrow_rows():
     tokens = np.arange(70_000)
-    assert len(raw(fields.stamped(fields.noise(1, 7))(tokens, 0 * tokens)).unique(dim=0)) == len(tokens)
+    assert len(raw(rows.rows_at(rows.stamped(rows.noise(1, 7)), tokens, CPU)).unique(dim=0)) == len(tokens)
 
 
 def test_the_payload_holds_every_bit_pattern():
-    tokens = np.arange(128)
-    rows = fields.stamped(fields.patterns(512 + fields.STAMP))(tokens, 0 * tokens)
-    assert len(raw(rows)[:, fields.STAMP :].unique()) == 2**16
+    payload = rows.rows_at(rows.stamped(rows.patterns(512 + rows.STAMP)), np.arange(128), CPU)
+    assert len(raw(payload)[:, rows.STAMP :].unique()) == 2**16

@@ -5,9 +5,9 @@ from itertools import combinations
 import pytest
 import torch
 
-from epgate.gates.batch import WITNESS_TOKENS
 from epgate.gates.core.check import raw
-from epgate.gates.witnesses import FAMILIES, witnesses
+from epgate.gates.inputs.scripted import WITNESS_TOKENS
+from epgate.gates.inputs.witnesses import FAMILIES, witnesses
 from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
 
 

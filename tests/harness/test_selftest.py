@@ -32,4 +32,4 @@ def test_a_missed_fault_and_a_false_alarm_both_fail(monkeypatch, capsys):
 def test_a_catch_counts_only_for_the_gate_of_its_own_kind():
     caught = SeededResult(SeededSubject("m", "Fault", "", "shapes"), "transport", failed={"shapes": ""})
     idle = idle_gates([caught], "cpu")
-    assert "shapes (transport, combine)" not in idle and "shapes (redundant)" in idle
+    assert "shapes (transport)" not in idle and "shapes (redundant)" in idle

@@ -14,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from epgate.gates.routing import route
+from epgate.gates.inputs.routing import route
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs import routing_file, routing_forms, tensor_files
 from epgate.harness.inputs.routing_file import RoutingFile, read_routing

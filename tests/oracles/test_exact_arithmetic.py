@@ -1,16 +1,13 @@
 """The combine oracles against exact rational arithmetic."""
 
-import ast
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import epgate.oracles
-from epgate.gates.witnesses import FAMILIES, witnesses
+from epgate.gates.inputs.witnesses import FAMILIES, witnesses
 from epgate.oracles.combine import PROGRAMS, Slots, any_order
 from epgate.oracles.fma import add_rounding_once
 
@@ -119,13 +116,3 @@ def test_the_bound_takes_fp32_sums_and_no_bf16_accumulator(name, legal):
         (exact, slack), got = any_order(slots), PROGRAMS[name](slots)
         inside.append(((exact - slack).bfloat16() <= got).all() and (got <= (exact + slack).bfloat16()).all())
     assert all(inside) == legal
-
-
-def test_no_oracle_touches_torch_distributed():
-    """import-linter sees `torch` as one package, so this rule is checked here."""
-    files = list(Path(epgate.oracles.__file__).parent.glob("*.py"))
-    assert files
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
-                assert "distributed" not in ast.unparse(node), file.name

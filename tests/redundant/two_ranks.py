@@ -8,10 +8,10 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.utils.checkpoint import checkpoint
 
+from epgate.gates import tolerance
 from epgate.gates.core.case import Case, RoutingSample
 from epgate.gates.core.check import raw
 from epgate.gates.core.context import RankContext
-from epgate.gates.redundant.plain import plain_run
 from epgate.oracles.layer import moe_layer
 from epgate.subjects import lifetime
 from epgate.subjects.declaration import Declaration
@@ -130,17 +130,14 @@ def torch_checkpointing_and_autocast_change_no_byte(_):
         assert all(torch.equal(raw(got), raw(want)) for got, want in zip(step(run), plain, strict=True))
 
 
-def the_plain_run_is_close_to_its_reference(_):
-    trial = RankContext(
-        Case("", GEOMETRY, RoutingSample("hot-expert")),
+def the_tolerance_tests_find_nothing(_):
+    context = RankContext(
+        Case("", GEOMETRY, RoutingSample("hot-expert"), {"gradients": True}),
         *(3, dist.get_rank(), 2, torch.device("cpu"), dist.group.WORLD),
         *(Declaration(kind="redundant"), RedundantExperts, {}, lambda: None),
     )
-    pairs = plain_run(trial)
-    assert len(pairs) >= 5 and not trial.check.elements
-    for got, reference in pairs:
-        assert reference.any()
-        torch.testing.assert_close(got.double(), reference, rtol=0, atol=0.02 * float(reference.abs().max()))
+    tolerance.run(context)
+    assert context.check.comparisons == {"tolerance"} and "allclose" not in context.notes
 
 
 def serving_under_inference_mode(_):
@@ -163,7 +160,7 @@ CHECKS = [
     a_second_batch_waits_until_the_first_is_dropped,
     gradients_come_home_from_experts_without_a_slot,
     torch_checkpointing_and_autocast_change_no_byte,
-    the_plain_run_is_close_to_its_reference,
+    the_tolerance_tests_find_nothing,
     serving_under_inference_mode,
     a_reset_ends_the_instance,
 ]

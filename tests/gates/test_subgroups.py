@@ -1,0 +1,49 @@
+"""When a subject is asked to work in subgroups."""
+
+from dataclasses import replace
+
+import pytest
+
+from epgate.gates.common import subgroups
+from epgate.gates.core.catalogue import modes, subgroup_size
+from epgate.gates.core.check import NotMeasured
+from epgate.subjects.adapters.deepep.low_latency import LowLatency
+from epgate.subjects.adapters.deepep.normal import Normal
+from epgate.subjects.faults.transports import Transport
+
+
+def mode_for(**limits):
+    return next(mode for mode in modes("transport", limits, (), "cpu") if mode.gate.name == "subgroups")
+
+
+@pytest.mark.parametrize(
+    ("world", "worlds", "size"), [(8, None, 4), (3, None, 1), (1, None, None), (16, (2, 16), 2), (8, (8, 16), None)]
+)
+def test_groups_are_the_largest_that_the_subject_takes(world, worlds, size):
+    assert subgroup_size(world, worlds) == size
+
+
+def test_a_limit_rules_the_gate_out():
+    assert (mode_for().barred_by, mode_for(subgroups=False).barred_by) == (None, "subgroups")
+    assert (mode_for().not_at, mode_for(worlds=(8, 16)).not_at) == ((1,), (8,))
+
+
+def test_a_machine_that_cannot_run_subgroups_measures_nothing(context_of):
+    class NeedsMore(Transport):
+        @staticmethod
+        def subgroups_unavailable(device, world):
+            return f"not on {device} at world {world}"
+
+    context = context_of(NeedsMore)
+    context.case = replace(context.case, params={"size": 1, "split": "consecutive"})
+    with pytest.raises(NotMeasured, match="not on cpu at world 1"):
+        subgroups.run(context)
+
+
+@pytest.mark.parametrize(
+    ("subject", "gpus", "runs"), [(LowLatency, 1, False), (LowLatency, 8, True), (Normal, 1, True)]
+)
+def test_low_latency_needs_a_gpu_for_each_rank(monkeypatch, subject, gpus, runs):
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    assert (subject.subgroups_unavailable("cuda", 8) is None) == runs
