@@ -37,7 +37,7 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     def routed(label: str, power: int, top_k: int, hidden: int = WIDE, inner: int = NARROW, **params: Any) -> Case:
         inner = inner if driver.has_experts else builder.geometry.intermediate
         sizes = fitted(builder, hidden, inner, top_k * max(world, 2), top_k, 1)
-        width = max(sizes["hidden"], sizes["intermediate"] * driver.has_experts)
+        width = sizes["intermediate" if inner > hidden and driver.has_experts else "hidden"]
         sizes["max_tokens"] = builder.tokens(ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS)
         return builder.case(label, sizes=sizes, largest=sizes["max_tokens"] * sizes["top_k"] * width, **params)
 

@@ -12,6 +12,7 @@ def fitted(builder: CaseBuilder, hidden: int, intermediate: int, experts: int, t
     """The nearest sizes that are allowed."""
     limits = builder.declared.limits
     experts = min(builder.experts(experts), (limits.max_local_experts or experts) * builder.world)
+    experts = min(experts, max((limits.max_experts or experts) // builder.world, 1) * builder.world)
     return {
         "hidden": builder.width(min(hidden, limits.max_width or hidden)),
         "intermediate": round_up(intermediate, limits.intermediate_multiple),
