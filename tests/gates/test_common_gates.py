@@ -31,9 +31,14 @@ NOT_ASKED = {
         "microbatches": "it has no backward pass of its own; `accumulation` adds several microbatches",
         "subgroups": NO_GROUP,
     },
+    "router": {
+        "large-offsets": "its largest tensor is [T,E], which passes 2^31 elements only at millions of tokens",
+        "lifetime": NO_BUFFER,
+        "subgroups": NO_GROUP,
+    },
     "redundant": {
         "graph-replay": "dispatch returns as many rows as the plan gives this rank",
-        "large-offsets": "the gate audits every route's place on the host, which it cannot do for 2^32 elements",
+        "large-offsets": "not built: the gate has no cases for loaded weights, so such offsets are not measured",
     },
 }
 
