@@ -63,6 +63,8 @@ class Assessment:
 
 @dataclass(frozen=True)
 class Decision:
+    """What the evidence says of a whole policy."""
+
     assessments: tuple[Assessment, ...]
     rejected: tuple[tuple[str, str], ...] = ()  # file, why
 
@@ -156,7 +158,7 @@ def _settings(evidence: Sequence[Evidence]) -> list[list[Evidence]]:
         geometry = (item.receipt.format == 1 and setting.whole_geometry) or setting.geometry
         sizes = geometry.model_copy(update={"experts": item.nominal_experts}) if item.nominal_experts else geometry
         variants = alike.setdefault((declared, sizes, setting.gpu, setting.recipe, setting.wire), {})
-        variants.setdefault((links, subject.code), []).append(item)
+        variants.setdefault((links, id(subject.code)), []).append(item)
     groups = {}
     for variants in alike.values():
         for first in variants.values():
@@ -227,7 +229,7 @@ def _passes(requirement: Requirement, group: list[Evidence]) -> set[Key]:
 
 
 def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue: Catalogue) -> Assessment:
-    """Nothing counts. The best receipt at hand still tells which modes to list."""
+    """The assessment when no receipt counts. The latest one still tells which modes to list as missing."""
     known = [item for item in evidence if item.receipt.subject.kind]
     if not known:
         why = NO_RECEIPT
@@ -305,7 +307,7 @@ def _at_worlds(
 def _failures(
     requirement: Requirement, current: Iterable[Evidence], catalogue: Catalogue
 ) -> tuple[list[FailedResult], int]:
-    """Those that deny, and how many others there are. A failure does not expire, and needs no complete run."""
+    """The failures that deny, and the number of others. A failure does not expire, and needs no complete run."""
     found, elsewhere = [], 0
     for item in current:
         receipt, setting = item.receipt, item.receipt.setting

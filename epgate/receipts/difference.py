@@ -15,7 +15,7 @@ class Change:
 
 
 @dataclass
-class Difference:
+class ReceiptDiff:
     lost: list[Change] = field(default_factory=list)  # measured before, and not now
     gained: list[Change] = field(default_factory=list)
     verdicts: list[Change] = field(default_factory=list)  # passed to failed, or back
@@ -28,10 +28,10 @@ class Difference:
         return any(change.new and change.new.verdict == "failed" for change in (*self.verdicts, *self.gained))
 
 
-def compare(old: Sequence[Receipt], new: Sequence[Receipt]) -> Difference:
+def compare(old: Sequence[Receipt], new: Sequence[Receipt]) -> ReceiptDiff:
     names = _names(old, new)
     before, after = _latest(old, names), _latest(new, {})
-    found = Difference()
+    found = ReceiptDiff()
     for where in sorted(before.keys() | after.keys()):
         change = Change(where, before.get(where), after.get(where))
         was = change.old if change.old and change.old.verdict != "not_measured" else None

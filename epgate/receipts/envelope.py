@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import math
 from collections.abc import Collection
@@ -15,7 +16,7 @@ from securesystemslib.signer import Signature, Signer
 
 from epgate.receipts import format1, keys
 from epgate.receipts.errors import Rejected
-from epgate.receipts.schema import FORMAT, Receipt
+from epgate.receipts.schema import FORMAT, Code, Receipt
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
@@ -111,6 +112,8 @@ def _receipt(payload: bytes) -> Receipt:
     version = predicate.get("format") if kind == PREDICATE_TYPE else kind.removeprefix(PREDICATE_TYPE[:-1])
     if type(version) is not int or not 1 <= version <= FORMAT:
         raise Rejected(f"its format version, {str(version)[:20]}, is unknown; this epgate reads formats 1 to {FORMAT}")
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # the whole is validated next, and says what is wrong
+        predicate["subject"]["code"] = _code(to_json(predicate["subject"]["code"]))
     try:
         receipt = Receipt.model_validate(predicate)
     except ValidationError as error:
@@ -119,6 +122,12 @@ def _receipt(payload: bytes) -> Receipt:
     if not receipt.subject.code.files or statement.get("subject") != _artifacts(receipt):
         raise Rejected("its statement's subject is not the code that the receipt describes")
     return format1.migrate(receipt) if version == 1 else receipt
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(text: bytes) -> Code:
+    """Most receipts in a folder bind the same code. They share one copy, which is then compared once."""
+    return Code.model_validate_json(text)
 
 
 def _parse(data: bytes, what: str) -> dict[str, Any]:

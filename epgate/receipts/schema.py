@@ -23,7 +23,7 @@ from epgate.receipts.verdict import worst as worst
 FORMAT: Final = 2
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Check = Literal["always", "if-present", "guard"]
+FileCheck = Literal["always", "if-present", "guard"]
 Topology = Literal["cpu-processes", "shared-gpu", "gpu-per-rank", "multi-node"]
 
 
@@ -50,7 +50,7 @@ class SourceFile(Place):
         default=None,
         description="Another way to it: `./PATH` from the working directory, `$VARIABLE/PATH`, or from the root.",
     )
-    check: Check = Field(
+    check: FileCheck = Field(
         default="always",
         description="`if-present`: it lies in a cache, which may be empty. `guard`: a shared object that is built or "
         "installed for each machine, which only the guard compares.",

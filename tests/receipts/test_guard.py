@@ -158,6 +158,7 @@ def test_a_subgroup_needs_the_subgroups_gate_whatever_the_policy_names(project, 
         guard(group=other, **mode)
 
 
+@pytest.mark.slow
 def test_a_group_is_observed_and_one_ranks_refusal_stops_all(project, repository, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("PYTHONPATH", str(repository), prepend=os.pathsep)

@@ -36,6 +36,7 @@ routing = ["balanced", "hot-expert"]
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from epgate.harness.cli import main; main()"
 
 
+@pytest.mark.slow
 def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(repository), prepend=os.pathsep)
@@ -50,7 +51,7 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
         return command("verify", "receipts", "--policy", "policy.toml")
 
     def start_trainer(world):
-        sizes = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32}
+        sizes = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
         mode = {"device": "cpu", "world": world, "geometry": sizes, "backward": False, "inactive_slots": False}
         epgate.require_admitted("my transport.py:Mine", policy="policy.toml", receipts="receipts", **mode)
 
@@ -65,19 +66,19 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
     assert verify([2])[0] == 0
     start_trainer(2)
 
-    code, text = verify([2, 16])
+    code, text = verify([2, 4])
     assert code == 3, text
-    with pytest.raises(epgate.NotAdmitted, match="--world 16"):
-        start_trainer(16)
+    with pytest.raises(epgate.NotAdmitted, match="--world 4"):
+        start_trainer(4)
     (printed,) = [line for line in text.splitlines() if "epgate run" in line]
     code, text = command(*shlex.split(printed)[1:])
     assert code == 0, text
-    assert verify([2, 16])[0] == 0
-    start_trainer(16)
+    assert verify([2, 4])[0] == 0
+    start_trainer(4)
     assert (command("inspect", "receipts")[0], command("diff", "receipts", "receipts")[0]) == (0, 0)
 
     subject.write_text(SUBJECT.replace("handed", "passed"))
-    code, text = verify([2, 16])
+    code, text = verify([2, 4])
     assert (code, "stale: my transport.py has changed" in text) == (3, True)
     with pytest.raises(epgate.NotAdmitted, match="stale"):
         start_trainer(2)

@@ -16,7 +16,7 @@ from epgate.harness.provenance.naming import FileNaming, is_system
 from epgate.harness.provenance.places import find_module, home, module_files, site_of
 from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.receipts.schema import Check, Code, Library, Listing, Place, SourceFile, Unbound, Variable
+from epgate.receipts.schema import Code, FileCheck, Library, Listing, Place, SourceFile, Unbound, Variable
 
 _BOOKKEEPING = re.compile(r"\.ninja_\w+|build\.ninja|lock|.*\.so\.lock")
 _COMPILER = re.compile(r"(.+)/bin/([\w-]+-)?(gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
@@ -141,7 +141,7 @@ class _Binding:
                 self._inputs[name] = now
         return inputs if inputs and current and not made else {}
 
-    def _add(self, uses: list[Use], check: Check) -> None:
+    def _add(self, uses: list[Use], check: FileCheck) -> None:
         best = max(uses, key=lambda use: (bool(use.module), use.has(Mark.ON_PATH), bool(use.relative)))
         path, place = Path(best.path), self._naming.place(best)
         reached_by = self._naming.reached_by(best, place)

@@ -57,7 +57,7 @@ class Checkout:
             self._own = self._package / self._own.relative_to(PACKAGE)
         self._suites = {suite_digest(), *suites}
         self._entries = self._import_path()
-        self._compare = functools.cache(self._comparison)
+        self._compared: dict[int, tuple[Code, _Comparison]] = {}  # by identity, which is cheap
         self._digest = functools.cache(sha256_if_there)
         self._objects = Linker().new()
         self._libraries = LibraryCopies(self._own.parent, self._entries, self._objects, running=running is not None)
@@ -71,7 +71,9 @@ class Checkout:
 
     def evidence(self, source: str, receipt: Receipt) -> Evidence:
         code = receipt.subject.code
-        found = self._compare(code)
+        if id(code) not in self._compared:
+            self._compared[id(code)] = code, self._comparison(code)
+        _, found = self._compared[id(code)]
         stale = found.stale
         if stale is None and receipt.suite not in self._suites:
             stale = f"it was measured by another version of the gates (suite {receipt.suite})"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from epgate.harness.provenance.events import Mark, Use
 from epgate.harness.provenance.places import PACKAGE, site_of
+from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import Place
 
@@ -129,7 +130,7 @@ class FileNaming:
     def reached_by(self, use: Use, place: Place) -> str | None:
         """How the subject came to the file, where that may lead to another one elsewhere."""
         path = Path(use.path)
-        if use.relative:
+        if use.relative and scrub(use.relative) == use.relative:
             return f"./{os.path.normpath(use.relative)}"
         # A variable that names the checkout, or a folder above it, is not how the subject found its own files.
         if name := self._anchor(path):

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from epgate.harness.views.text import WORDS, count, one_line, quoted, say
 from epgate.receipts.coverage import Cell
-from epgate.receipts.difference import Change, Difference
+from epgate.receipts.difference import Change, ReceiptDiff
 
 _PARTS = {
     "lost": ("Coverage lost", "yellow"),
@@ -16,7 +16,7 @@ _PARTS = {
 }
 
 
-def show(difference: Difference, console: Console) -> None:
+def show(difference: ReceiptDiff, console: Console) -> None:
     for part, (title, style) in _PARTS.items():
         changes: list[Change] = getattr(difference, part)
         if changes:
@@ -30,7 +30,7 @@ def show(difference: Difference, console: Console) -> None:
     say(console, f"{'No differences. ' if same else ''}The same in {count(difference.unchanged, 'mode')}.")
 
 
-def as_json(difference: Difference) -> dict[str, Any]:
+def as_json(difference: ReceiptDiff) -> dict[str, Any]:
     names = {"verdicts": "verdicts_changed", "outputs": "outputs_changed", "incomparable": "outputs_not_compared"}
     parts = {
         names.get(part, part): [
