@@ -21,8 +21,14 @@ class Interval:
     error: Tensor | None = None
 
     @property
+    def slack(self) -> Tensor:
+        if self.error is None:
+            raise ValueError("No error was worked out for these values.")
+        return self.error
+
+    @property
     def largest(self) -> Tensor:
-        return self.value.abs() if self.error is None else self.value.abs() + self.error
+        return self.value.abs() + self.slack
 
     def constant(self, number: float) -> "Interval":
         """A number beside these values. A kernel may hold it in BF16."""

@@ -12,6 +12,7 @@ Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
 ROUTERS: tuple[Kind, ...] = ("router",)  # the kinds that choose experts, and so follow a recipe
 FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` and `formats`
+BIAS, WEIGHT_ON_INPUT = "bias", "weight-on-input"  # the features that such a kind needs for those forms
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
     "combine": ("combine",),

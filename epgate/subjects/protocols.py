@@ -97,7 +97,11 @@ class Experts(Protocol):
     """Built as `cls(geometry, device)`."""
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
-        """SwiGLU with [E,2I,H] (gate half first) and [E,H,I] -> [T,H]."""
+        """With [E,2I,H] (gate half first) and [E,H,I] -> [T,H], in the geometry's form.
+
+        With biases it also gets the keywords `b_gate_up` [E,2I] and `b_down` [E,H]. On a shard, if it declares the
+        feature "expert-map", it gets global ids and `expert_map`: int32, each global id's local one or -1.
+        """
 
 
 class Layer(Protocol):
@@ -149,7 +153,10 @@ class Wgrad(Protocol):
     """Built as `cls(geometry, device)`."""
 
     def accumulate(self, grad_rows: Tensor, act_rows: Tensor, offsets: Tensor, out: Tensor) -> None:
-        """[N,H], [N,I], int32 [E] end offsets; adds into FP32 `out` [E,H,I]."""
+        """[N,H], [N,I], int32 [E] end offsets; adds into FP32 `out` [E,H,I].
+
+        With the feature "overwrite" it may also get `overwrite=True`, and then replaces all of `out`.
+        """
 
 
 def unknown_form(why: str) -> str:

@@ -33,6 +33,7 @@ LOCAL_EXPERTS = 257
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     driver, world, limits = driver_of(builder.declared.kind), builder.world, builder.declared.limits
     roles, trains = set(driver.arguments.values()), limits.backward and bool(driver.differentiable)
+    halves = 2 if "stack" in roles and builder.geometry.activation.gated else 1
 
     def routed(label: str, power: int, top_k: int, hidden: int = WIDE, inner: int = NARROW, **params: Any) -> Case:
         inner = inner if driver.has_experts else builder.geometry.intermediate
@@ -46,7 +47,6 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     if roles & {"stack", "accumulator"}:
         sizes = fitted(builder, WIDE, 1, min(LOCAL_EXPERTS * world, limits.max_experts or 2**31), 2, 1)
         rows_each = ceil_div(2**32, max(sizes["experts"] // world - 1, 1) * sizes["hidden"])
-        halves = 2 if "stack" in roles else 1
         sizes["intermediate"] = round_up(ceil_div(rows_each, halves), np.lcm(128, limits.intermediate_multiple).item())
         sizes["max_tokens"] = builder.tokens(ceil_div(sizes["experts"], world * sizes["top_k"]))
         largest = sizes["experts"] // world * halves * sizes["intermediate"] * sizes["hidden"]
@@ -54,8 +54,8 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     yield routed("rows past 2^32 elements", 32, 8)
     if trains:
         yield routed("rows past 2^31 elements, backward", 31, 8, wants=True)
-    if driver.has_experts:  # with experts, the gate and up values are twice as many
-        yield routed("activations past 2^32 elements", 31 if "stack" in roles else 32, 8, hidden=NARROW, inner=WIDE)
+    if driver.has_experts:  # the gate and up values are twice as many
+        yield routed("activations past 2^32 elements", 33 - halves, 8, hidden=NARROW, inner=WIDE)
 
 
 def _batch(spec: InputSpec) -> Batch:

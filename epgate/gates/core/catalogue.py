@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
-from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Kind
+from epgate.subjects.declaration import BIAS, DISTRIBUTED, FORMED, ROUTERS, WEIGHT_ON_INPUT, Kind
 
 DEFAULT_WORLDS = (8, 16)
 ROUTINGS = {
@@ -81,7 +81,7 @@ GATES = [
     Gate("slots", _REDUNDANT, "redundant.slots", "Does each slot equal its source, and does compute read the slot?"),
     Gate("few-slots", _REDUNDANT, "redundant.few_slots", "Is it right with fewer slots than borrowed experts?",
          ("starved-rank",), needs="fewer_slots"),
-    Gate("activation", _EXPERTS, "experts.activation", "Is the activation SiLU at every gate value?", _EVEN),
+    Gate("activation", _EXPERTS, "experts.activation", "Is the activation its formula at every value?", _EVEN),
     Gate("arithmetic", _SUMS, "combine.arithmetic", "Is it the declared program, and no neighbour of it?", _EVEN),
     Gate("arithmetic", _REDUNDANT, "combine.arithmetic", "Is it the declared program, and no neighbour of it?",
          _SKEWED),
@@ -95,6 +95,10 @@ GATES = [
          direction="backward"),
     Gate("main-grad", _EXPERTS, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
          _EVEN, direction="backward", feature="main-grad"),
+    Gate("shard", ("experts",), "experts.shard", "Does a shard compute its own routes, and no foreign one?", _EVEN,
+         feature="expert-map"),
+    Gate("overwrite", _WGRAD, "wgrad.overwrite", "Does overwriting leave the gradient alone, and idle experts zero?",
+         direction="backward", feature="overwrite"),
     Gate("admission", _COMBINE, "combine.delivery_check", "Is each breach of delivery refused?", _EVEN,
          feature="admission"),
     Gate("swiglu", _TRANSPORT, "transport.swiglu", "With real experts, does it match the unsharded layer?"),
@@ -156,9 +160,10 @@ GATES = [
 ]
 # fmt: on
 
-# Each with the kinds that it is tested for. The last two make those kinds' other gates stricter.
+# Each with the kinds that it is tested for. Those that no gate needs change those kinds' other gates.
 FEATURES: dict[str, tuple[Kind, ...]] = {
     **{gate.feature: gate.kinds for gate in GATES if gate.feature},
+    **dict.fromkeys((BIAS, WEIGHT_ON_INPUT), tuple(kind for kind in get_args(Kind) if kind in FORMED)),
     "canonical-gradients": _SUMS,
     "cleanup-registry": ("transport", "redundant"),
 }

@@ -1,6 +1,7 @@
-"""Is the activation SiLU, and its derivative SiLU's, at every gate value that matters?"""
+"""Are the activation and its slopes the formula's, at every gate and up value that matters?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,19 +13,29 @@ from epgate.gates.core.check import Bounded, NotMeasured
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.diagonal import diagonal_batch, width
+from epgate.gates.experts.form import formula
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import model_widths, small
-from epgate.oracles.activations.swiglu import silu, silu_slope
-from epgate.oracles.interval import SATURATED, Interval
+from epgate.oracles.activations.formula import IDENTITY, Formula
+from epgate.oracles.interval import Interval
 from epgate.subjects.protocols import ceil_div
 
 TOKENS = 128  # in the world
+SMALL_LIMIT = 1.5  # at 7 or 10, clamping before SiLU and after it differ by less than BF16 resolves
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     if builder.geometry.hidden > 1:
         yield builder.case("a sample of gate values", None, model_widths(builder, 24 * builder.world))
-    yield builder.case("every gate value", None, small(builder, ceil_div(TOKENS, builder.world)), every=True)
+    case = builder.case("every gate value", None, small(builder, ceil_div(TOKENS, builder.world)), every=True)
+    yield case
+    if (activation := builder.geometry.activation).limit not in (None, SMALL_LIMIT):
+        yield replace(
+            case,
+            label=f"geometry.activation.limit = {SMALL_LIMIT}",
+            geometry=replace(case.geometry, activation=replace(activation, limit=SMALL_LIMIT)),
+            params={"every": True, "may_refuse": True},
+        )
 
 
 def gate_values() -> Tensor:
@@ -35,34 +46,66 @@ def gate_values() -> Tensor:
     return values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
 
 
+def _pairs(curves: Formula) -> Tensor:
+    """[n,2]: each gate value with one up value, and, if up has a curve too, each up value with some gate."""
+    gates = gate_values()
+    if curves.up is None or curves.up is IDENTITY:
+        return torch.stack([gates, torch.ones_like(gates)], dim=1)
+    turn = torch.arange(len(gates))
+    ups = gates.where(gates <= 256, gates * (1 - 2 * (turn % 2)))
+    # Inside the bend and past it, in both signs.
+    beside = [
+        (torch.tensor(parts).double() * curve.bend).bfloat16().double()[turn % len(parts)]
+        for curve, parts in ((curves.up, (0.5, 0.5, 3.0, -0.75, -3.0)), (curves.gate, (0.5, 2.0, -0.125)))
+    ]
+    return torch.stack([gates, beside[0], beside[1], ups], dim=1).view(-1, 2)
+
+
 def run(context: RankContext) -> None:
-    instance, count = Instance(context), width(context.geometry)
+    if context.params.get("may_refuse"):  # a kernel may be built for its model's limit, if it says so
+        with context.right_or_refused(context.case.label):
+            _sweep(context)
+    else:
+        _sweep(context)
+
+
+def _sweep(context: RankContext) -> None:
+    instance, count, curves = Instance(context), width(context.geometry), formula(context.geometry)
     if not count:
         raise NotMeasured("a gate and an up value need a column each, and H is 1")
-    routes, values = routes_of(context.spec), gate_values()
-    shape = len(routes.ids), count
+    routes, values = routes_of(context.spec), _pairs(curves)
+    shape, name = (len(routes.ids), count), context.geometry.activation.name
     for start in range(0, len(values) if context.params.get("every") else 1, shape[0] * count):
-        gates = values[(start + torch.arange(shape[0] * count)) % len(values)].view(shape)
-        x = torch.stack([gates, torch.ones_like(gates)], dim=1)
+        x = values[(start + torch.arange(shape[0] * count)) % len(values)].view(*shape, 2).mT
         batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
         call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
-        gates = gates[call.span]
-        act, slope = (curve(Interval(gates, 0 * gates)) for curve in (silu, silu_slope))
-        value = Bounded(act.value, (act.largest - act.value.abs()).masked_fill(gates >= SATURATED, 0.0))
-        _compare(call, "experts", "SiLU", call.out[:, :count], gates, value)
+        x = x[call.span]
+        value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
+        _compare(call, "experts", name, call.out[:, :count], x, value)
         if (d_x := call.results.get("x")) is not None:
-            _compare(call, "backward", "the gradient of the up value", d_x[:, count : 2 * count], gates, value)
+            if by_up:
+                _compare(call, "backward", f"the slope of {name} in up", d_x[:, count : 2 * count], x, by_up)
             _compare(
-                call,
-                "backward",
-                "the derivative of SiLU",
-                d_x[:, :count],
-                gates,
-                Bounded(slope.value, slope.largest - slope.value.abs()),
+                call, "backward", f"the slope of {name}" + " in the gate" * bool(by_up), d_x[:, :count], x, by_gate
             )
         context.tick()
 
 
-def _compare(call: Call[Any], stage: str, what: str, got: Tensor, gates: Tensor, want: Bounded) -> None:
+def _expected(curves: Formula, gates: Tensor, ups: Tensor) -> tuple[Interval, Interval, Interval | None]:
+    """The activation, and its slopes in the gate and in the up value."""
+    gate, up, exact = Interval(gates, 0 * gates), Interval(ups, 0 * ups), curves.gate.exact
+    value, slope = curves.gate.value(gate), curves.gate.slope(gate)
+    if exact.least and exact.power == 1:
+        value = Interval(value.value, value.slack.masked_fill(gates >= exact.least, 0.0))
+    if curves.up is None or curves.up is IDENTITY:  # and so 1
+        return value, slope, value if curves.up else None
+    return value * curves.up.value(up), slope * curves.up.value(up), value * curves.up.slope(up)
+
+
+def _compare(call: Call[Any], stage: str, what: str, got: Tensor, x: Tensor, want: Interval) -> None:
+    def where(at: tuple[int, ...]) -> str:
+        gate, up = x[at[0], :, at[1]].tolist()
+        return f"gate {gate:g}, with up {up:g}" if call.geometry.activation.gated else f"{gate:g}"
+
     call.check.output(got)
-    call.check.near(stage, what, got, want, lambda at: f"gate {float(gates[at]):g}, with up 1")
+    call.check.near(stage, what, got, Bounded(want.value, want.slack), where)

@@ -1,5 +1,6 @@
 """Do the GEMMs sum in FP32 and round to nearest, and is the sum over slots the declared program?"""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,27 +15,32 @@ from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.diagonal import diagonal_batch, width
-from epgate.gates.experts.probe import weighted_sum
+from epgate.gates.experts.form import exact_point, formula, halves, odd_part, power_above, power_below
+from epgate.gates.experts.probe import arriving, weighted_sum
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import routes_for, routes_of
 from epgate.gates.inputs.scripted import WITNESS_TOKENS, witness_tokens
 from epgate.gates.inputs.sizes import fitted, model_widths
 from epgate.gates.inputs.witnesses import FAMILIES
 from epgate.oracles import bounds
+from epgate.oracles.activations.formula import Monomial
 from epgate.oracles.combine import PROGRAMS, Slots
-from epgate.oracles.experts import SATURATED, weighted_sum_slack
+from epgate.oracles.experts import weighted_sum_slack
+from epgate.subjects.protocols import Geometry
 
 FREE_ORDER_FAMILIES = ("lone", "ties", "below-one", "wide")  # the rest tell legal programs apart
 LONG_SUMS = (1032, 520, 2, 1)  # H, I, E, K: past the tile sizes at which partial sums are stored
 # H, I, E, K. A vectorised sum, torch's included, changes its order in a row's tail and over many slots.
 OTHER_ORDERS = {"ragged width": (136, 16, 32, 8), "many slots": (64, 16, 32, 20)}
+MODERATE = 2.0**60  # a term within this of 1 leaves room to be divided by any exact activation
 TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor core
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     sizes = model_widths(builder, 24 * builder.world)
     for family in FREE_ORDER_FAMILIES if builder.declared.reduction == "any_order" else FAMILIES:
-        yield builder.case(family, None, sizes, family=family)
+        if family != "tiny" or _takes_any_term(builder.geometry):
+            yield builder.case(family, None, sizes, family=family)
     if builder.declared.reduction != "any_order":
         for label, shape in OTHER_ORDERS.items():
             yield builder.case(f"cancelling, {label}", None, fitted(builder, *shape, 13), family="cancelling")
@@ -50,6 +56,12 @@ def run(context: RankContext) -> None:
     )
 
 
+def _takes_any_term(geometry: Geometry) -> bool:
+    """Whether the activation can be 1, and a routing weight can undo a term's scale."""
+    gate = formula(geometry).gate.exact
+    return bool(gate.power) and gate.most == math.inf and not geometry.weight_on_input
+
+
 def _slot_sum(instance: Instance) -> None:
     context, geometry, check = instance.context, instance.geometry, instance.check
     terms, weights = witness_tokens(context.params["family"], geometry, context.seed)
@@ -61,7 +73,11 @@ def _slot_sum(instance: Instance) -> None:
     if reduction == "any_order":
         # A weight that BF16 holds leaves a lone product no freedom.
         weights[::2] = weights[::2].bfloat16().float()
-    slots = Slots(terms, weights, ids, torch.from_numpy(np.append(instance.homes, -1))[ids])
+    if geometry.weight_on_input:  # the sum itself is then unweighted
+        terms, weights = (terms * weights[:, :, None]).bfloat16(), torch.ones_like(weights)
+    if not _takes_any_term(geometry):
+        terms = terms.masked_fill((terms.abs() > MODERATE) | (terms.abs() < 1 / MODERATE), 0.0)
+    slots = Slots(arriving(geometry, terms), weights, ids, torch.from_numpy(np.append(instance.homes, -1))[ids])
     got = weighted_sum(instance, terms, ids, weights)
     check.output(got)
 
@@ -71,10 +87,19 @@ def _slot_sum(instance: Instance) -> None:
     where = axes("token", "column")
     if reduction == "any_order":
         products = slots.products()
-        want = Bounded(products.sum(dim=1), weighted_sum_slack(products, weights))
+        # An activation of several bits makes three roundings optional: of its product, of the output, and after that.
+        more = 3 * (odd_part(exact_point(geometry).activation) > 1)
+        want = Bounded(products.sum(dim=1), weighted_sum_slack(products, weights, more))
         check.near("combine", "the weighted sum", got, want, where, explain=explain)
     else:
         check.bits("combine", f"the {reduction} sum", got, PROGRAMS[reduction](slots), where, explain=explain)
+
+
+def _scale(exact: Monomial) -> float:
+    """A power of two that takes a product of three numbers from 1 to 2 to where this curve is exact."""
+    if exact.shift:
+        return 0.0
+    return power_below(exact.most / 8) if exact.most < math.inf else power_above(max(exact.least, 1))
 
 
 def _rounding(instance: Instance) -> None:
@@ -92,11 +117,19 @@ def _rounding(instance: Instance) -> None:
     first = rng.random((tokens, count)) < 0.5
     in_x = np.stack([(left == 2) | (left == 1) & first, (left == 2) | (left == 1) & ~first], axis=1)
     x, factors, weights = full(in_x), full(in_weights), full(in_router)
-    x[:, 0] *= SATURATED
-    x[:, 1] *= torch.from_numpy(rng.choice([-1.0, 1.0], (tokens, count)))
-    exact = x.prod(dim=1) * factors.prod(dim=0) * weights[:, None]
-    # Where three meet, two roundings come before the last.
-    slack = exact.abs() * torch.where(torch.from_numpy(left < 0), bounds.growth(bf16=2), TF32)
+    geometry, signs = instance.geometry, torch.from_numpy(rng.choice([-1.0, 1.0], (tokens, count)))
+    curves, point, on_input = formula(geometry), exact_point(geometry), geometry.weight_on_input
+    # How many factors of 8 bits meet in each output. Only a power of its argument passes them through a curve.
+    met = torch.from_numpy(in_weights[2] + in_router[:, None] * (1 - on_input) + (odd_part(point.activation) > 1))
+    exact = factors[2] * (1.0 if on_input else weights[:, None])
+    for half, curve in enumerate(filter(None, (curves.gate, curves.up))):
+        x[:, half] *= _scale(curve.exact) * (signs if half else 1.0)
+        argument = x[:, half] * factors[half] * (weights[:, None] if on_input else 1.0)
+        power = 0 if curve.exact.shift else curve.exact.power
+        met += power * torch.from_numpy(1 * in_x[:, half] + in_weights[half] + on_input * in_router[:, None])
+        exact = exact * (curve.exact.factor * argument.sign() * argument.abs() ** power + curve.exact.shift)
+    # Where more than two meet, a rounding for each but one comes before the last.
+    slack = exact.abs() * torch.where(met > 2, (1 + bounds.BF16) ** (met - 1).double() - 1, TF32)
     call = instance.call(diagonal_batch(instance.geometry, routes, x, weights, factors)).run(oracle=False)
     what, want = (
         "a product of BF16 numbers, which must be rounded to nearest,",
@@ -119,17 +152,19 @@ def _accumulator(instance: Instance) -> None:
     rng, (tokens, slots) = np.random.default_rng([instance.context.seed, 14]), routes.ids.shape
     hidden, inner = geometry.hidden, geometry.intermediate
     wide, narrow = _cancelling(rng, hidden), _cancelling(rng, inner)
-    picks = torch.from_numpy(rng.integers(0, 8, (geometry.experts, 2 * inner + hidden)))
+    point, first_rows = exact_point(geometry), halves(geometry) * inner
+    scale = power_below(point.activation)
+    picks = torch.from_numpy(rng.integers(0, 8, (geometry.experts, first_rows + hidden)))
     totals = torch.from_numpy(rng.integers(-7, 8, (geometry.experts, hidden))).double()
 
     def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-        """With x all ones, each gate is 64, each activation 1, and each expert's output the small total of a row."""
-        first, second = picks[some].to(device).split([2 * inner, hidden], dim=1)
+        """With x all ones, each activation is exact, and each expert's output goes by the small total of a row."""
+        first, second = picks[some].to(device).split([first_rows, hidden], dim=1)
         gate_up, down = wide.to(device)[first], narrow.to(device)[second]
         gate_up[:, :, -1], down[:, :, -1] = 1.0, totals[some].to(down)
-        gate_up[:, :inner] *= SATURATED
-        gate_up[:, inner:] /= SATURATED
-        return gate_up, down
+        gate_up[:, :inner] *= point.gate
+        gate_up[:, inner:] *= point.up
+        return gate_up, down.div_(scale)
 
     ones, chosen = rows.constant(1.0, hidden), np.arange(tokens) % slots
     weights = torch.from_numpy(np.arange(slots) == chosen[:, None]).float()
@@ -138,5 +173,8 @@ def _accumulator(instance: Instance) -> None:
     cause = "If the other gates pass, a GEMM keeps its partial sums in less than FP32"
     if instance.context.device.type == "cuda":
         cause += " (cuBLAS does unless allow_bf16_reduced_precision_reduction is off)"
-    want = Bounded(totals[routes.ids[np.arange(tokens), chosen]][call.span])
+    # An activation of several bits leaves FP32 less room, and past 24 bits its sums round too.
+    factor, climb = point.activation / scale, float(narrow.double().abs().sum(dim=1).max()) / 2 + 8
+    slack = 2 * climb * factor * bounds.growth(fp32=2 * inner) * (climb * odd_part(factor) > 2**24)
+    want = Bounded(factor * totals[routes.ids[np.arange(tokens), chosen]][call.span], slack)
     instance.check.near("experts", "the output", call.out, want, axes("token", "column"), explain=lambda _: cause)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
 from epgate.gates.core.chunks import CHUNK, CPU, Ints, moved
+from epgate.gates.experts.form import formula, halves
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch, from_a_file
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.rows import Rows
 from epgate.subjects.protocols import Geometry
 
-# Expert ids [n] and a device -> new BF16 tensors [n,2I,H], gate half first, and [n,H,I].
+# Expert ids [n] and a device -> new BF16 tensors [n,2I,H], gate half first, and [n,H,I]. For biases, [n,2I] and [n,H].
+# With no gate, 2I is I.
 ExpertWeights = Callable[[Ints, torch.device], tuple[Tensor, Tensor]]
 
 
@@ -28,11 +30,14 @@ class Wiring:
     weights: ExpertWeights  # without those that cancel inside each GEMM
     # By result: what every term is a whole multiple of. "w_gate_up" is "gate" and "up".
     units: Mapping[str, float]
+    inexact: frozenset[str] = frozenset()  # the results whose terms are no whole numbers in every sound program
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertBatch(Batch):
     experts: ExpertWeights
+    biases: ExpertWeights | None = None  # None: zeros, if the form has biases
+    gated: bool = True
     wiring: Wiring | None = None
     # Tokens and experts that were given NaN or infinity, and whose results are not compared.
     spoilt_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -52,17 +57,34 @@ class ExpertBatch(Batch):
         for batch in super().variants():
             yield batch
         for projection in ("down", "up"):
-            batch = replace(batch, experts=_negated(batch.experts, projection))
+            # With a bias or a shifted up value, the terms' magnitudes change too.
+            negated = partial(_negated, projection=projection, halves=1 + self.gated)
+            wiring = batch.wiring and replace(batch.wiring, weights=negated(batch.wiring.weights))
+            batch = replace(batch, experts=negated(batch.experts), wiring=wiring)
             yield batch
+        if batch.biases:
+            yield replace(batch, biases=_negated(batch.biases, "down", 1))
 
 
-def _negated(inner: ExpertWeights, projection: str) -> ExpertWeights:
-    """One projection of every other expert. No magnitude changes, so an exact batch stays exact."""
+def _negated(inner: ExpertWeights, projection: str, halves: int) -> ExpertWeights:
+    """One projection of every other expert. Whole numbers stay whole, so an exact batch stays exact."""
 
     def source(experts: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
         gate_up, down = inner(experts, device)
-        signs = torch.from_numpy(1 - 2 * ((experts + len(projection) // 4) % 2)).to(device)[:, None, None]
-        (down if projection == "down" else gate_up.chunk(2, dim=1)[1]).mul_(signs)
+        signs = torch.from_numpy(1 - 2 * ((experts + len(projection) // 4) % 2)).to(device)
+        values = down if projection == "down" else gate_up.chunk(halves, dim=1)[-1]
+        values.mul_(signs.view(-1, *[1] * (values.dim() - 1)))
+        return gate_up, down
+
+    return source
+
+
+def tabled(first: Tensor, second: Tensor) -> ExpertWeights:
+    """Biases from tables [E,2I] and [E,H]."""
+    tables = rows.anywhere(first.bfloat16()), rows.anywhere(second.bfloat16())
+
+    def source(experts: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        gate_up, down = (table(device).index_select(0, moved(experts, device)) for table in tables)
         return gate_up, down
 
     return source
@@ -92,12 +114,20 @@ def remembered(inner: ExpertWeights, geometry: Geometry) -> ExpertWeights:
 
 
 def _normal_weights(geometry: Geometry, seed: int) -> ExpertWeights:
-    hidden, inner = geometry.hidden, geometry.intermediate
-    first, second = rows.normal(4 * seed + 2, hidden, hidden**-0.5), rows.normal(4 * seed + 3, inner, inner**-0.5)
+    """Gate and up values are of about the size at which the activation bends."""
+    hidden, inner, bend = geometry.hidden, geometry.intermediate, formula(geometry).gate.bend
+    first = rows.normal(4 * seed + 2, hidden, bend * hidden**-0.5)
+    second = rows.normal(4 * seed + 3, inner, inner**-0.5 / bend)
     return lambda experts, device: (
-        matrices(first, experts, 2 * inner, hidden, device),
+        matrices(first, experts, halves(geometry) * inner, hidden, device),
         matrices(second, experts, hidden, inner, device),
     )
+
+
+def _normal_biases(geometry: Geometry, seed: int) -> ExpertWeights:
+    rng, widths = np.random.default_rng([seed, 25]), (halves(geometry) * geometry.intermediate, geometry.hidden)
+    first, second = (torch.from_numpy(rng.standard_normal((geometry.experts, n), np.float32)) for n in widths)
+    return tabled(first * (formula(geometry).gate.bend / 2), second)
 
 
 def ordinary_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
@@ -109,6 +139,8 @@ def ordinary_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
         x=rows.normal(4 * spec.seed, spec.geometry.hidden),
         grad=rows.normal(4 * spec.seed + 1, spec.geometry.hidden),
         experts=remembered(_normal_weights(spec.geometry, spec.seed), spec.geometry),
+        biases=_normal_biases(spec.geometry, spec.seed) if spec.geometry.bias else None,
+        gated=spec.geometry.activation.gated,
         literal=from_a_file(spec),
     )
 
@@ -148,7 +180,9 @@ def sensitive_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
         gate_up, down = normal(some % (experts - 1) if slots > 2 else some, device)
         if geometry.hidden > 3:
             gate_up[:, :, -2] = gate_up[:, :, 0]
-        if inner > 3:
+        if inner > 3 and not batch.gated:
+            gate_up[:, -2], down[:, ::2, -2] = gate_up[:, 0], -down[:, ::2, 0].mul_(_LARGE)
+        elif inner > 3:
             # A twin channel with three times the up value: the two cancel, and their rounding errors do not.
             for values in (gate_up[:, inner], down[:, ::2, 0].mul_(_LARGE)):
                 values.view(torch.int16).bitwise_and_(-4)  # so that BF16 holds three times each
@@ -157,4 +191,15 @@ def sensitive_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
             down[:, ::2, 0] *= 3
         return gate_up, down
 
+    if unpaired := batch.biases:
+
+        def biases(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+            gate_up, down = unpaired(some % (experts - 1) if slots > 2 else some, device)
+            if inner > 3:
+                gate_up[:, inner - 2] = gate_up[:, 0]
+            if inner > 3 and batch.gated:
+                gate_up[:, inner] = gate_up[:, -2] = 0.0
+            return gate_up, down
+
+        batch = replace(batch, biases=biases)
     return replace(batch, x=x, experts=remembered(weights, geometry), literal=True)

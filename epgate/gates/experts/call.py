@@ -12,9 +12,10 @@ from epgate.gates.core.check import Bounded
 from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, rows_a_chunk
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
+from epgate.gates.experts.form import formula, shapes
 from epgate.gates.experts.reference import Reference
 from epgate.gates.inputs.rows import rows_at
-from epgate.oracles.experts import EXPERT_WEIGHTS, OUT
+from epgate.oracles.experts import BIASES, BY_EXPERT, EXPERT_WEIGHTS, OUT
 
 MAIN_GRAD = "main-grad"
 _BY_TOKEN = {OUT: "the output", "x": "the gradient of x", "weights": "the gradient of the routing weights"}
@@ -51,22 +52,23 @@ class ExpertCall(Call[ExpertBatch]):
         return [self._forward]
 
     def stack(self, name: str) -> Tensor:
-        """One of this rank's expert weights, as the subject gets it."""
+        """One of this rank's expert weights or biases, as the subject gets it."""
         if self.first:
             stack = self.first.stack(name)
             # The first call sees to it that large ones stay unchanged.
             return self.give(name, lambda: stack, watch=stack.numel() <= CHUNK["cpu"])
         if not self._stacks:
-            local, hidden, inner = self.instance.local, self.geometry.hidden, self.geometry.intermediate
-            shapes = (len(local), 2 * inner, hidden), (len(local), hidden, inner)
-            self._stacks = {n: self.guarded(n, shape) for n, shape in zip(EXPERT_WEIGHTS, shapes, strict=True)}
-            fill_stacks(self._stacks["w_gate_up"], self._stacks["w_down"], self.batch.experts, local)
+            self._make_stacks()
         is_new, stack = name not in self.given, self.give(name, lambda: self._stacks[name])
-        if is_new and self.uses_main_grad and name in self.wants:
+        if is_new and self._into_main_grad(name) and name in self.wants:
             if name not in self.main_grads:
                 self.main_grads[name] = torch.zeros(stack.shape, dtype=torch.float32, device=self.device)
             set_main_grad(stack, self.main_grads[name])
         return stack
+
+    def keywords(self) -> dict[str, Tensor]:
+        """The arguments that only this form has."""
+        return {name: self.stack(name) for name in BIASES if self.geometry.bias}
 
     def result_sizes(self, stage: str) -> list[int]:
         size = len(self.instance.local) * self.geometry.hidden * self.geometry.intermediate
@@ -76,11 +78,11 @@ class ExpertCall(Call[ExpertBatch]):
     def after_backward(self) -> None:
         self.summed.append(self.batch)
         for name in self.wants:
-            if name not in EXPERT_WEIGHTS:
+            if name not in BY_EXPERT:
                 self.collect_gradient(name)
 
     def judge(self, oracle: bool = True) -> None:
-        fresh = [name for name in EXPERT_WEIGHTS if name in self.wants and name not in self.results]
+        fresh = [name for name in BY_EXPERT if name in self.wants and name not in self.results]
         found = {name: self.stack_gradient(name) for name in fresh if self.summed and not self.first}
         self.results |= {name: gradient for name, gradient in found.items() if gradient is not None}
         super().judge(oracle)
@@ -88,7 +90,7 @@ class ExpertCall(Call[ExpertBatch]):
     def stack_gradient(self, name: str) -> Tensor | None:
         """None, with a mismatch recorded, if there is none."""
         leaf = self.given[name]
-        if self.uses_main_grad:
+        if self._into_main_grad(name):
             twice = f'{name} got a .grad, though the subject declares "{MAIN_GRAD}"; a trainer would count it twice'
             self.check.that("backward", leaf.grad is None, twice)
             got, what = getattr(leaf, "main_grad", None), f"{name}.main_grad"
@@ -116,17 +118,37 @@ class ExpertCall(Call[ExpertBatch]):
             among = sound if len(sound) < len(self.tokens) else None
             self.check.output(got if among is None else got[sound])
             self.check.rows(stage, _BY_TOKEN[name], got, expect, where, among=among, step=step, confirm=False)
-            if among is not None and name != "weights":
+            # Behind a clamp, PyTorch's own gradient for a NaN is zero.
+            if among is not None and (name == OUT or (name == "x" and not formula(self.geometry).gate.kinks)):
                 self._require_nan(stage, name)
         if len(self.summed) > 1:
             reference = Reference(self.summed, self.geometry, self.device)
-        for name in EXPERT_WEIGHTS:
+        for name in BY_EXPERT:
             if name in self.results:
                 self._compare_stack(reference, name)
 
     def _forward(self) -> None:
         arguments = self.routing() | {name: self.stack(name) for name in EXPERT_WEIGHTS}
-        self.set_output(self.invoke("experts", self.subject.forward, **arguments))
+        more = self.keywords()
+
+        def forward(*given: Tensor) -> object:
+            return self.subject.forward(
+                *given[: len(arguments)], **dict(zip(more, given[len(arguments) :], strict=True))
+            )
+
+        self.set_output(self.invoke("experts", forward, **arguments, **more))
+
+    def _make_stacks(self) -> None:
+        local = self.instance.local
+        self._stacks = {name: self.guarded(name, (len(local), *one)) for name, one in shapes(self.geometry).items()}
+        fill_stacks(self._stacks["w_gate_up"], self._stacks["w_down"], self.batch.experts, local)
+        if self.geometry.bias:
+            values = self.batch.biases(local, self.device) if self.batch.biases else (0.0, 0.0)
+            self._stacks["b_gate_up"][:], self._stacks["b_down"][:] = values
+
+    def _into_main_grad(self, name: str) -> bool:
+        """Biases keep to `.grad`: trainers fuse only the weights' accumulation into the GEMM."""
+        return self.uses_main_grad and name in EXPERT_WEIGHTS
 
     @staticmethod
     def _expect(reference: Reference, name: str, numbers: Ints, rigid: bool, at: Ints, device: torch.device) -> Bounded:
@@ -137,18 +159,20 @@ class ExpertCall(Call[ExpertBatch]):
         rows = sum(batch.routes.rows_by_expert(self.geometry.experts) for batch in self.summed)
 
         def where(at: tuple[int, ...]) -> str:
-            part, (column, channel) = "", at[1:]
-            if name == "w_gate_up":
-                (half, channel), column = divmod(at[1], self.geometry.intermediate), at[2]
-                part = ("gate ", "up ")[half]
+            places = [f"{axis} {index}" for axis, index in zip(("column", "channel"), at[1:], strict=False)][::-1]
+            if name.endswith("gate_up"):
+                half, channel = divmod(at[1], self.geometry.intermediate)
+                part = ("gate ", "up ")[half] if self.geometry.activation.gated else ""
+                places = [f"{part}channel {channel}", *(f"column {column}" for column in at[2:])]
             expert = local[at[0]]
-            return f"expert {expert} ({np.asarray(rows)[expert]} rows), {part}channel {channel}, column {column}"
+            return f"expert {expert} ({np.asarray(rows)[expert]} rows), {', '.join(places)}"
 
         sound = np.flatnonzero(~np.isin(local, self.batch.spoilt_experts))
         among = sound if len(sound) < len(local) else None
         self.check.output(got if among is None else got[sound])
-        what = f"what was added to {name}.main_grad" if self.uses_main_grad else f"the gradient of {name}"
-        expect = partial(self._expect, reference, name, local, self.rigid)
+        what = f"what was added to {name}.main_grad" if self._into_main_grad(name) else f"the gradient of {name}"
+        inexact = (*BIASES, *(self.batch.wiring.inexact if self.batch.wiring else ()))
+        expect = partial(self._expect, reference, name, local, self.rigid and name not in inexact)
         step = experts_a_chunk(3 * self.geometry.hidden * self.geometry.intermediate, self.device)
         self.check.rows("backward", what, got, expect, where, among=among, step=step, confirm=False)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from epgate.gates.core.chunks import Ints
 from epgate.gates.experts.batch import ExpertBatch
+from epgate.gates.experts.form import shapes
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
 from epgate.subjects.protocols import Geometry
@@ -19,7 +20,7 @@ def width(geometry: Geometry) -> int:
 
 
 def zero_weights(geometry: Geometry, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    gate_up = torch.zeros(count, 2 * geometry.intermediate, geometry.hidden, dtype=torch.bfloat16, device=device)
+    gate_up = torch.zeros(count, *shapes(geometry)["w_gate_up"], dtype=torch.bfloat16, device=device)
     return gate_up, gate_up.new_zeros(count, geometry.hidden, geometry.intermediate)
 
 
@@ -32,7 +33,9 @@ def diagonal_batch(geometry: Geometry, routes: Routes, x: Tensor, weights: Tenso
 
     def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
         (gate_up, down), at = zero_weights(geometry, len(some), device), torch.arange(count, device=device)
-        gate_up[:, at, at], gate_up[:, geometry.intermediate + at, count + at], down[:, at, at] = factors.to(down)
+        gate_up[:, at, at], up, down[:, at, at] = factors.to(down)
+        if geometry.activation.gated:
+            gate_up[:, geometry.intermediate + at, count + at] = up
         return gate_up, down
 
     chosen = torch.arange(geometry.top_k) == torch.arange(tokens)[:, None] % geometry.top_k

@@ -1,6 +1,6 @@
 """The driver for kind `experts`, in one process, and kind `layer`, on ranks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,13 @@ from epgate.gates.core.driver import Driver, Instance, Role, Sizes
 from epgate.gates.experts.batch import ordinary_batch, sensitive_batch
 from epgate.gates.experts.call import ExpertCall
 from epgate.gates.experts.payloads import RANGES, Build, poisoned_experts, poisoned_tokens
+from epgate.gates.experts.sparse import sparse_batch
 from epgate.gates.experts.whole import covering_batch, whole_batch
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes, covering_routes
 from epgate.gates.inputs.sizes import describe, fitted, model_widths, most_rows, oblong, small
-from epgate.oracles.experts import DIFFERENTIABLE
-from epgate.subjects.protocols import ceil_div
+from epgate.oracles.experts import BIASES, DIFFERENTIABLE
+from epgate.subjects.protocols import Geometry, ceil_div
 
 # H, I, E, K, and tokens in the world. Equal sizes hide exchanged axes from a shape check.
 SHAPES = (
@@ -36,6 +37,7 @@ VALUES: dict[str, Build] = {
     "exact": whole_batch,
     "sensitive": sensitive_batch,
     "ordinary": ordinary_batch,
+    "sparse": sparse_batch,
     "repeated ids": whole_batch,
     "every weight": lambda spec, routes: covering_batch(spec, covering_routes(spec)),
     "all bits": partial(whole_batch, all_bits=True),
@@ -64,6 +66,12 @@ class ExpertDriver(Driver):
     skips_stray_ids = True
     takes_any_gradient = True  # autograd itself makes strided ones, behind a slice, a transpose or a sum
     backward_in_own_gate = True
+
+    def arguments_of(self, geometry: Geometry) -> Mapping[str, Role]:
+        return {**self.arguments, "b_gate_up": "bias", "b_down": "bias"} if geometry.bias else self.arguments
+
+    def differentiable_of(self, geometry: Geometry) -> tuple[str, ...]:
+        return (*self.differentiable, *(BIASES if geometry.bias else ()))
 
     def batch(self, spec: InputSpec, values: str, routes: Routes) -> Batch:
         return VALUES[values](spec, routes)

@@ -1,10 +1,11 @@
-"""Is every token's output the weighted sum of its own experts' SwiGLU, at the model's real sizes?"""
+"""Is every token's output the weighted sum of its own experts, at the model's real sizes?"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.driver import run_case
+from epgate.gates.experts.form import is_plain
 from epgate.gates.inputs.routing import covering_tokens
 from epgate.gates.inputs.sizes import most_rows
 from epgate.subjects.protocols import ceil_div
@@ -23,6 +24,8 @@ def cases(builder: CaseBuilder, draws: int = 2) -> Iterator[Case]:
         yield builder.case(f"draw {draw.number}", draw, {"max_tokens": builder.tokens(tokens)})
     if builder.routing == "balanced" or builder.file_draws:
         yield builder.case("normal values", values="ordinary")
+    if not is_plain(geometry) and (builder.routing in ("balanced", "hot-expert") or builder.file_draws):
+        yield builder.case("few terms, on both sides of every bend", values="sparse")
     if builder.routing == "balanced":
         needed = covering_tokens(geometry)
         tokens = builder.tokens(max(geometry.max_tokens, ceil_div(needed, world)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from epgate.gates.core.case import InputSpec
 from epgate.gates.core.check import NAN
 from epgate.gates.core.chunks import Ints
-from epgate.gates.experts.batch import ExpertBatch
+from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
 from epgate.gates.experts.whole import Steps
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes, dealt
@@ -70,10 +71,12 @@ def poisoned_experts(build: Build, spec: InputSpec, routes: Routes) -> ExpertBat
         ids[2::11] = -1
     batch = build(spec, dealt(ids, spec.world))
 
-    def weights(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-        hit = torch.from_numpy(np.isin(some, doomed)).to(device)[:, None, None]
-        gate_up, down = batch.experts(some, device)
+    def poisoned(source: ExpertWeights, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        hit, (gate_up, down) = torch.from_numpy(np.isin(some, doomed)).to(device), source(some, device)
+        hit = hit.view(-1, *[1] * (down.dim() - 1))
         return gate_up.masked_fill_(hit, NAN), down.masked_fill_(hit, NAN)
 
+    batch = replace(batch, biases=partial(poisoned, batch.biases) if batch.biases else None)
+    weights = partial(poisoned, batch.experts)
     spoilt = np.flatnonzero(np.isin(ids, doomed).any(axis=1))
     return replace(batch, experts=weights, spoilt_tokens=spoilt, spoilt_experts=doomed, literal=True)

@@ -10,9 +10,9 @@ from epgate.gates.core.chunks import Ints
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.diagonal import zero_weights
+from epgate.gates.experts.form import exact_point
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
-from epgate.oracles.experts import SATURATED
 from epgate.subjects.protocols import Geometry
 
 # A GEMM may flush subnormals, so tokens with one are passed larger, and their weights smaller, by this much.
@@ -24,6 +24,7 @@ def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor
 
     `terms` is BF16 [T,K,H], `ids` int64 [T,K] and `weights` FP32 [T,K]. Ids name experts, and -1 is an inactive slot.
     A token's ids must be distinct and the terms of its active slots finite. A term of -0 arrives as +0.
+    Where the activation cannot be 1, terms must be of moderate size, and arrive as `arriving` says.
 
     Token t opens channel t alone, with activation 1, so each expert returns column t of its down projection. Any T
     will do: it takes one call for every min(H, I, max_tokens) tokens. Every rank of a `layer` passes the same
@@ -52,9 +53,18 @@ def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor
     return torch.cat(results)
 
 
+def arriving(geometry: Geometry, terms: Tensor) -> Tensor:
+    """The nearest terms that an expert can return: BF16 weights times an activation that may be no power of two."""
+    activation = exact_point(geometry).activation
+    return terms / activation * activation
+
+
 def _returning(geometry: Geometry, terms: Tensor, ids: Ints, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
     (gate_up, down), at = zero_weights(geometry, len(some), device), torch.arange(len(ids), device=device)
-    gate_up[:, at, at], gate_up[:, geometry.intermediate + at, at] = SATURATED, 1 / SATURATED
+    point = exact_point(geometry)
+    gate_up[:, at, at] = point.gate
+    if geometry.activation.gated:
+        gate_up[:, geometry.intermediate + at, at] = point.up
     expert, token, slot = torch.from_numpy(some[:, None, None] == ids).nonzero(as_tuple=True)
-    down[expert.to(device), :, token.to(device)] = terms[token, slot].to(device)
+    down[expert.to(device), :, token.to(device)] = (terms[token, slot] / point.activation).to(device)
     return gate_up, down

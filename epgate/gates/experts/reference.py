@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from epgate.gates.core.check import Bounded, Checker
 from epgate.gates.core.chunks import CHUNK, CPU, WEIGHT_CHUNK, Ints
-from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
-from epgate.oracles.experts import EXPERT_WEIGHTS, ExpertPass, whole_slack
+from epgate.gates.experts.batch import ExpertBatch, ExpertWeights, Wiring
+from epgate.gates.experts.form import formula, halves
+from epgate.oracles.bounds import growth
+from epgate.oracles.experts import BY_EXPERT, ExpertPass, through_slopes, whole_slack
 from epgate.subjects.protocols import Geometry, ceil_div
 
 _SAMPLED_CHANNELS = 16
@@ -42,15 +44,25 @@ class Reference:
             return
         one, stride = batch.take(routed[-1:], np.ones(1, np.int64)), ceil_div(inner, _SAMPLED_CHANNELS)
 
+        def thinned(first: Tensor) -> Tensor:
+            return first.unflatten(1, (-1, inner))[:, :, ::stride].flatten(1, 2)
+
         @cache
         def sampled(expert: int) -> tuple[Tensor, Tensor]:
             gate_up, down = batch.experts(np.array([expert]), self.device)
-            return gate_up.unflatten(1, (2, inner))[:, :, ::stride].flatten(1, 2).cpu(), down[:, :, ::stride].cpu()
+            return thinned(gate_up).cpu(), down[:, :, ::stride].cpu()
 
         def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
             gate_up, down = (torch.cat(parts).to(device) for parts in zip(*map(sampled, some.tolist()), strict=True))
             return gate_up, down
 
+        if whole := batch.biases:
+
+            def biases(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+                gate_up, down = whole(some, device)
+                return thinned(gate_up), down
+
+            one = replace(one, biases=biases)
         narrow = replace(self.geometry, intermediate=ceil_div(inner, stride))
         here, there = (Reference([replace(one, experts=experts)], narrow, device) for device in (self.device, CPU))
         for name in names:
@@ -64,17 +76,29 @@ class Reference:
         wiring, rows = self.batches[0].wiring, _total([oracle.rows.clone() for oracle in self._oracles])
         if wiring is None:
             return _total([oracle.slack(name, among, rows) for oracle in self._oracles])
-        unit: Tensor | float
-        if name == "w_gate_up":
-            halves = torch.tensor([wiring.units["gate"], wiring.units["up"]], dtype=torch.float64, device=self.device)
-            unit = halves.repeat_interleave(self.geometry.intermediate)[:, None]
-        else:
-            unit = wiring.units[name]
-        rows = rows[among] if name in EXPERT_WEIGHTS else rows
-        return whole_slack(name, self.size(name, among), unit, self.geometry.top_k, rows)
+        geometry, curves = self.geometry, formula(self.geometry)
+        rows = rows[among] if name in BY_EXPERT else rows
+        # A bias is added to each projection; a weight is narrowed and multiplied into gate and up; 1 is added to up.
+        more = 2 * geometry.bias + 4 * geometry.weight_on_input + bool(curves.up and curves.up.exact.shift)
+        if name not in wiring.inexact:
+            unit = unit_of(wiring, name, geometry, self.device)
+            return whole_slack(name, self.size(name, among), unit, geometry.top_k, rows, more)
+        # Each curve's constant is narrowed, multiplied in and divided out.
+        slack = whole_slack(name, self.size(name, among), 0.0, geometry.top_k, rows, more + 8)
+        return slack + self._cancelling(name, among) * growth(fp32=4 * geometry.intermediate)
+
+    def _cancelling(self, name: str, among: Tensor) -> Tensor:
+        """The magnitudes of terms that twins cancel. Where those are no whole numbers, an FP32 sum of them rounds."""
+
+        def weights(batch: ExpertBatch, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+            gate_up, down = batch.experts(some, device)
+            backward = batch.wiring if name in through_slopes(self.geometry.weight_on_input) else None
+            return gate_up, backward.weights(some, device)[1] if backward else down
+
+        return _total([self._oracle(batch, partial(weights, batch)).size(name, among) for batch in self.batches])
 
     def _oracle(self, batch: ExpertBatch, experts: ExpertWeights) -> ExpertPass:
-        geometry, device = self.geometry, self.device
+        geometry, device, biases = self.geometry, self.device, batch.biases
         return ExpertPass(
             lambda tokens: batch.x(tokens, 0 * tokens),
             torch.from_numpy(batch.routes.ids),
@@ -84,7 +108,20 @@ class Reference:
             (geometry.experts, geometry.hidden, geometry.intermediate),
             device,
             (CHUNK[device.type], WEIGHT_CHUNK[device.type]),
+            formula=formula(geometry),
+            biases=(lambda some: biases(some.numpy(), device)) if biases else None,
+            on_input=geometry.weight_on_input,
         )
+
+
+def unit_of(wiring: Wiring, name: str, geometry: Geometry, device: torch.device) -> Tensor | float:
+    """What every term of a result is a whole multiple of. For the first projection it goes by row."""
+    if not name.endswith("gate_up"):
+        return wiring.units[name]
+    names = (("gate", "up") if name == "w_gate_up" else ("b_gate", "b_up"))[: halves(geometry)]
+    units = torch.tensor([wiring.units[half] for half in names], dtype=torch.float64, device=device)
+    by_row = units.repeat_interleave(geometry.intermediate)
+    return by_row[:, None] if name == "w_gate_up" else by_row
 
 
 def _total(parts: list[Tensor]) -> Tensor:

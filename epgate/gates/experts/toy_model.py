@@ -1,11 +1,13 @@
-"""The small MoE of the `training` gate: a softmax router and SwiGLU experts that learn a fixed nonlinear map."""
+"""The small MoE of the `training` gate: a softmax router and experts that learn a fixed nonlinear map."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from epgate.gates.experts.form import formula, shapes
 from epgate.oracles.experts import OUT, ExpertPass
 from epgate.subjects.protocols import Geometry
 
@@ -20,8 +22,7 @@ class Model:
     """FP32 master weights."""
 
     router: Tensor  # [E,H]
-    gate_up: Tensor
-    down: Tensor
+    stacks: list[Tensor]  # the two weights, then any biases
 
 
 class Task:
@@ -35,11 +36,14 @@ class Task:
     def model(self) -> Model:
         generator, geometry = self._generator(-2), self._geometry
         experts, hidden, inner = geometry.experts, geometry.hidden, geometry.intermediate
-        return Model(
-            torch.randn(experts, hidden, generator=generator) * FEATURES**-0.5,
-            torch.randn(experts, 2 * inner, hidden, generator=generator) * FEATURES**-0.5,
+        first, _, *biases = shapes(geometry).values()
+        router = torch.randn(experts, hidden, generator=generator) * FEATURES**-0.5
+        stacks = [
+            torch.randn(experts, *first, generator=generator) * FEATURES**-0.5,
             torch.randn(experts, hidden, inner, generator=generator) * inner**-0.5,
-        )
+            *(torch.randn(experts, *shape, generator=generator) / 4 for shape in biases),
+        ]
+        return Model(router, stacks)
 
     def samples(self, step: int) -> tuple[Tensor, Tensor]:
         """BF16 inputs, and their targets."""
@@ -49,9 +53,10 @@ class Task:
         return x, torch.tanh(x.float() @ self._teacher)
 
 
-def rate(step: int) -> float:
-    """A linear warm-up, then a cosine."""
-    return _PEAK_RATE * min((step + 1) / _WARMUP, 0.55 + 0.45 * math.cos(math.pi * step / STEPS))
+def rate(step: int, geometry: Geometry) -> float:
+    """A linear warm-up, then a cosine. Steeper forms than plain SwiGLU would diverge at its rate."""
+    peak = _PEAK_RATE if geometry.activation.name == "swiglu" and not geometry.bias else _PEAK_RATE / 4
+    return peak * min((step + 1) / _WARMUP, 0.55 + 0.45 * math.cos(math.pi * step / STEPS))
 
 
 def route(router: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,14 +64,14 @@ def route(router: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return ids, logits.softmax(dim=1)
 
 
-def update(model: Model, x: Tensor, d_scores: Tensor, d_gate_up: Tensor, d_down: Tensor, rate: float) -> None:
+def update(model: Model, x: Tensor, d_scores: Tensor, d_stacks: Sequence[Tensor], rate: float) -> None:
     """One step of SGD."""
     ids, scores = route(model.router, x)
     d_chosen = scores * (d_scores - (scores * d_scores).sum(dim=1, keepdim=True))
     d_logits = torch.zeros(len(x), len(model.router)).scatter_(1, ids, d_chosen)
     model.router -= _ROUTER_RATE * rate * d_logits.T @ x.float()
-    model.gate_up -= rate * d_gate_up
-    model.down -= rate * d_down
+    for stack, gradient in zip(model.stacks, d_stacks, strict=True):
+        stack -= rate * gradient
 
 
 def loss(out: Tensor, target: Tensor) -> Tensor:
@@ -83,11 +88,20 @@ def loss_slack(out: Tensor, slack: Tensor, target: Tensor) -> Tensor:
     return ((out - target).abs() * slack + slack.square() / 2).sum() / len(out)
 
 
-def oracle_step(model: Model, x: Tensor, target: Tensor, rate: float) -> float:
+def oracle(
+    geometry: Geometry, x: Tensor, ids: Tensor, scores: Tensor, stacks: Sequence[Tensor], grad: Tensor
+) -> ExpertPass:
+    (gate_up, down, *biases), on_input = stacks, geometry.weight_on_input
+    return ExpertPass.of(
+        x, ids, scores, gate_up, down, grad, formula=formula(geometry), biases=biases, on_input=on_input
+    )
+
+
+def oracle_step(geometry: Geometry, model: Model, x: Tensor, target: Tensor, rate: float) -> float:
     """One step of the unsharded model in FP64. Returns the loss before it."""
-    inputs = x, *route(model.router, x), model.gate_up, model.down
-    out = ExpertPass.of(*inputs, torch.zeros_like(x)).exact(OUT)
-    oracle = ExpertPass.of(*inputs, loss_gradient(out, target))
-    d_scores, d_gate_up, d_down = (oracle.exact(name).float() for name in ("weights", "w_gate_up", "w_down"))
-    update(model, x, d_scores, d_gate_up, d_down, rate)
+    inputs = geometry, x, *route(model.router, x), model.stacks
+    out = oracle(*inputs, torch.zeros_like(x)).exact(OUT)
+    backward = oracle(*inputs, loss_gradient(out, target))
+    d_scores, *d_stacks = (backward.exact(name).float() for name in ("weights", *shapes(geometry)))
+    update(model, x, d_scores, d_stacks, rate)
     return float(loss(out, target))

@@ -25,7 +25,7 @@ from epgate.gates.core.driver import Instance
 from epgate.gates.experts import toy_model as toy
 from epgate.gates.experts.call import set_main_grad
 from epgate.gates.inputs.sizes import square
-from epgate.oracles.experts import DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, ExpertPass
+from epgate.oracles.experts import BIASES, DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, ExpertPass
 
 SAMPLES = 32  # a step
 WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
@@ -95,10 +95,10 @@ class _Shard:
             self.instance = Instance(context, replace(geometry, experts=self.local))
             self.homes = torch.arange(geometry.experts) // self.local
             self.experts = (self.homes == context.rank).nonzero().flatten()
-        self.masters = [weights[self.experts].to(context.device) for weights in (start.gate_up, start.down)]
+        self.masters = [weights[self.experts].to(context.device) for weights in start.stacks]
         self.leaves = [master.bfloat16().requires_grad_() for master in self.masters]
         self.main_grads = [torch.zeros_like(master) for master in self.masters]
-        for leaf, main_grad in zip(self.leaves, self.main_grads, strict=True):
+        for leaf, main_grad in zip(self.leaves[:2], self.main_grads, strict=False):
             set_main_grad(leaf, main_grad)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, tokens: Tensor) -> _Pass:
@@ -113,7 +113,8 @@ class _Shard:
             spare = -1 if context.declared.limits.inactive_slots else (ids.flip(1) + 1) % self.local
             ids = torch.where(counted, ids, spare)
         x, weights = (part.to(context.device).requires_grad_() for part in (x[tokens], weights[tokens] * counted))
-        out = context.call("experts", self.instance.subject.forward, x, ids.to(context.device), weights, *self.leaves)
+        forward = partial(self.instance.subject.forward, **dict(zip(BIASES, self.leaves[2:], strict=False)))
+        out = context.call("experts", forward, x, ids.to(context.device), weights, *self.leaves[:2])
         if not context.check.tensor("experts", "the output", out, x.shape, torch.bfloat16):
             raise Abandoned
         return _Pass(tokens, counted, x, weights, out)
@@ -147,7 +148,7 @@ def run(context: RankContext) -> None:
     (x, target), losses, drift = task.samples(0), [], 0.0
     ids, scores = toy.route(model.router, x)
     for step in range(toy.STEPS):
-        context.check.step, rate = step, toy.rate(step)
+        context.check.step, rate = step, toy.rate(step, context.geometry)
         if first:
             x, target = task.samples(step)
             ids, scores = toy.route(model.router, x)
@@ -168,12 +169,12 @@ def run(context: RankContext) -> None:
         shard.step(rate)
         if first:
             d_x, d_scores = (parts.sum(dim=0) for parts in by_rank[:2])
-            d_gate_up, d_down = (shards.flatten(0, 1)[order] for shards in by_rank[2:])
-            oracle = ExpertPass.of(x, ids, scores, model.gate_up.bfloat16(), model.down.bfloat16(), grad)
+            d_stacks = [shards.flatten(0, 1)[order] for shards in by_rank[2:]]
+            oracle = toy.oracle(context.geometry, x, ids, scores, [stack.bfloat16() for stack in model.stacks], grad)
             losses.append(_judge_loss(context, oracle, out, target))
-            _judge_gradients(context, oracle, d_x, d_scores, d_gate_up, d_down)
-            toy.update(model, x, d_scores, d_gate_up, d_down, rate)
-            drift = max(drift, abs(losses[-1] - toy.oracle_step(free, x, target, rate)))
+            _judge_gradients(context, oracle, d_x, d_scores, *d_stacks)
+            toy.update(model, x, d_scores, d_stacks, rate)
+            drift = max(drift, abs(losses[-1] - toy.oracle_step(context.geometry, free, x, target, rate)))
         context.tick()
     if first:
         context.notes.add(
@@ -198,11 +199,11 @@ def _judge_loss(context: RankContext, oracle: ExpertPass, out: Tensor, target: T
 
 
 def _judge_gradients(context: RankContext, oracle: ExpertPass, *gradients: Tensor) -> None:
-    for name, got in zip(DIFFERENTIABLE, gradients, strict=True):
+    for name, got in zip((*DIFFERENTIABLE, *BIASES), gradients, strict=False):
         if name in EXPERT_WEIGHTS:
             what, where = f"{name}.main_grad", axes("expert", "row", "column")
         else:
-            what, where = f"the gradient of {name}", axes("sample", "column")
+            what, where = f"the gradient of {name}", axes("expert" if name in BIASES else "sample", "column")
         _compare(context, "backward", what, got, Bounded(oracle.exact(name), partial(oracle.slack, name)), where)
 
 

@@ -1,15 +1,15 @@
 """Batches of small whole numbers and dense weights, on which every order and every rounding gives the same answer.
 
 Underneath is a sparse layer: each channel reads one column for its gate and one for its up value, and each column
-of the output reads few channels. Gates are saturated, so the layer is a polynomial. Each projection of each expert
-has a wiring of its own.
+of the output reads few channels. Gate and up values lie where the activation is exact (see `steps`), so the layer is
+a polynomial. Each projection of each expert has a wiring of its own.
 
 Every column and every channel then gets a twin that holds the same value, and every weight that is not wired is +1
 or -1, with the opposite sign at each twin. Inside a GEMM these cancel exactly, forward and backward. No input,
 activation or weight is zero, so one weight that is misread or left out moves a result by a whole unit.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -19,41 +19,18 @@ from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
 from epgate.gates.core.chunks import Ints, moved
-from epgate.gates.experts.batch import ExpertBatch, Wiring, matrices, remembered
+from epgate.gates.experts.batch import ExpertBatch, ExpertWeights, Wiring, matrices, remembered, tabled
+from epgate.gates.experts.form import formula
+from epgate.gates.experts.steps import Steps as Steps
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import from_a_file
 from epgate.gates.inputs.routing import Routes
-from epgate.oracles.experts import OUT, SATURATED
 
 _WEIGHTS = np.array([0, 1, 2, 3, -1, -2], np.float32)
+_INPUT_WEIGHTS = np.array([0, 1, 2, 1, 1, 2], np.float32)  # a negative one would shut the gate
 _GRADIENT_COLUMNS = 8  # the most of a token's that get a gradient, twins aside
 _TERMS_A_WEIGHT = 12  # that meet in a weight's gradient, on average
 _ALL_BITS = np.concatenate([np.arange(129, 256, 2), np.ones(320)])  # one value in six uses all 8 bits
-
-
-@dataclass(frozen=True)
-class Steps:
-    """Each input is a whole multiple of its step, a power of two. `x * gate` must saturate SiLU."""
-
-    x: float = 1.0
-    gate: float = SATURATED
-    up: float = 0.5
-    down: float = 2.0**-6
-    weights: float = 0.25
-    grad: float = 0.5
-
-    def units(self, columns: int, channels: int) -> dict[str, float]:
-        """For twins that make each sum over columns, and over channels, these many times as large."""
-        gate, up = (self.x * step * columns for step in (self.gate, self.up))
-        d_act = self.grad * self.down * columns
-        return {
-            OUT: gate * up * self.down * channels * self.weights,
-            "x": d_act * self.weights * up * self.gate * channels,
-            "weights": d_act * gate * up * channels,
-            "gate": d_act * self.weights * up * self.x,
-            "up": d_act * self.weights * gate * self.x,
-            "w_down": self.grad * self.weights * gate * up,
-        }
 
 
 class _Twins:
@@ -128,6 +105,14 @@ def whole_batch(
     columns = _Twins(geometry.hidden, not all_bits, _signs(rng, geometry.hidden), rng)
     channels = _Twins(geometry.intermediate, not all_bits, np.ones(geometry.intermediate, np.float32), rng)
     sizes = torch.from_numpy(_ALL_BITS) if all_bits else torch.tensor([1.0, 2.0])
+    on_input, most = geometry.weight_on_input, int(sizes.max())
+    wire = most if all_bits else columns.places.shape[1]
+    steps = steps.fitted(geometry, most ** (1 + on_input) * wire + geometry.bias * most)
+    units, curves = steps.units(geometry, columns.factor, channels.factor), formula(geometry)
+    first = [(curve.exact, step) for curve, step in ((curves.gate, steps.gate), (curves.up, steps.up)) if curve]
+    # On a plateau there is no slope, so there a third of the channels are wired to 0, in gate and up by turns.
+    turn = np.random.default_rng([spec.seed, 26]).integers(0, 3, (experts, channels.count), dtype=np.int8)
+    biases = []
 
     def projection(number: int, step: float) -> _Projection:
         """0 is the gate, 1 up and 2 down, which leaves no column and no channel out."""
@@ -139,13 +124,24 @@ def whole_batch(
         values = values * rng.choice(_ALL_BITS, values.shape).astype(np.float32) if all_bits else values
         if number == 2:
             return _Projection((columns, channels), column, channel, values, step, seed + number)
+        if geometry.bias:  # of its wire's sign, so that nothing cancels
+            times = rng.choice(_ALL_BITS, turn.shape) if all_bits else rng.integers(0, 2, turn.shape) * columns.factor
+            bias = np.sign(values[:, : channels.count]) * times * step * steps.source(geometry)
+            biases.append(channels.spread(torch.from_numpy(bias).bfloat16(), -1))
+        if not first[number][0].power:
+            values = values * (np.take_along_axis(turn, channel, axis=1) != number)
         kept = (part[:, : channels.count] for part in (channel, column, values))
         return _Projection((channels, columns), next(kept), next(kept), next(kept), step, seed + number)
 
-    gate, up, down = projection(0, steps.gate), projection(1, steps.up), projection(2, steps.down)
+    parts, down = [projection(number, step) for number, (_, step) in enumerate(first)], projection(2, steps.down)
 
     def stacks(dense: bool, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-        return torch.cat([gate(some, device, dense), up(some, device, dense)], dim=1), down(some, device, dense)
+        return torch.cat([part(some, device, dense) for part in parts], dim=1), down(some, device, dense)
+
+    def with_down_bias() -> ExpertWeights:
+        multiples = rng.choice(_ALL_BITS if all_bits else np.arange(1.0, 6), (experts, columns.count))
+        bias = multiples * _signs(rng, *multiples.shape) * units["expert output"]
+        return tabled(torch.cat(biases, dim=1), columns.spread(torch.from_numpy(bias).bfloat16(), -1))
 
     x = rows.picked(seed + 3, columns.count, sizes * steps.x)
     grad = rows.picked(seed + 4, columns.count, sizes * steps.grad)
@@ -164,7 +160,9 @@ def whole_batch(
         return columns.spread(values if gradient == "dense" else values.mul_(1 - 2 * (key & 1)), -1)
 
     # Inactive slots have weights too, and an active slot of weight zero still has a gradient.
-    weights = rng.choice(_WEIGHTS, routes.ids.shape, p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08])
+    weights = rng.choice(
+        _INPUT_WEIGHTS if on_input else _WEIGHTS, routes.ids.shape, p=[0.04, 0.3, 0.25, 0.2, 0.13, 0.08]
+    )
     if all_bits:
         lone = np.arange(geometry.top_k) == rng.integers(0, geometry.top_k, (len(weights), 1))
         weights = (lone * rng.choice(_ALL_BITS, weights.shape)).astype(np.float32)
@@ -174,7 +172,9 @@ def whole_batch(
         x=lambda tokens, slots: columns.spread(x(tokens, slots), -1),
         grad=sparse_grad,
         experts=remembered(partial(stacks, True), geometry),
-        wiring=Wiring(remembered(partial(stacks, False), geometry), steps.units(columns.factor, channels.factor)),
+        biases=with_down_bias() if geometry.bias else None,
+        gated=geometry.activation.gated,
+        wiring=Wiring(remembered(partial(stacks, False), geometry), units, steps.inexact(geometry)),
         literal=from_a_file(spec),
     )
 

@@ -15,9 +15,9 @@ ROOM = 3 * START  # units that may be added to one element; with the start, 23 b
 
 
 class Accumulator(Guarded):
-    """Starts as odd multiples of `unit` that need up to 21 bits, so that narrowing one shows."""
+    """Starts as odd multiples of `unit` that need up to 21 bits, so that narrowing one shows. It may go by row."""
 
-    def __init__(self, shape: Sequence[int], unit: float, seed: int, device: torch.device) -> None:
+    def __init__(self, shape: Sequence[int], unit: Tensor | float, seed: int, device: torch.device) -> None:
         super().__init__(shape, torch.float32, device)
         rng, self._unit = np.random.default_rng([seed, 18]), unit
         # One term an axis: a buffer of gigabytes is filled and checked without a copy.
@@ -26,8 +26,9 @@ class Accumulator(Guarded):
             self.tensor[experts] = self.start(experts, device)
 
     def start(self, experts: slice | Ints, device: torch.device) -> Tensor:
-        first, second, third = (term.to(device) * self._unit for term in self._terms)
-        return first[experts][:, None, None] + second[:, None] + third
+        first, second, third = (term.to(device) for term in self._terms)
+        unit = self._unit.to(device) if isinstance(self._unit, Tensor) else self._unit
+        return (first[experts][:, None, None] + second[:, None] + third).mul_(unit)
 
     def take_away_start(self, values: Tensor) -> None:
         """Leave in `values`, which began as this buffer did, what has been added since."""

@@ -43,13 +43,17 @@ class WgradCall(Call[WgradBatch]):
 
     stage = "backward"
 
-    def __init__(self, instance: Instance, batch: WgradBatch, after: "WgradCall | None" = None) -> None:
+    def __init__(
+        self, instance: Instance, batch: WgradBatch, after: "WgradCall | None" = None, overwrite: bool = False
+    ) -> None:
         super().__init__(instance, batch)
         shape = self.geometry.experts, self.geometry.hidden, self.geometry.intermediate
         self.buffer: Accumulator = (
             after.buffer if after else Accumulator(shape, batch.unit, self.context.seed, self.device)
         )
-        self.added: list[WgradBatch] = after.added if after else []
+        self.added: list[WgradBatch] = after.added if after and not overwrite else []
+        self.overwrite = overwrite
+        self.overwritten: bool = overwrite or bool(after and after.overwritten)
 
     def stages(self) -> list[Callable[[], object]]:
         return [self._accumulate]
@@ -68,6 +72,7 @@ class WgradCall(Call[WgradBatch]):
 
         def expect(at: Ints, device: torch.device) -> Bounded:
             start = self.buffer.start(at, device)
+            start = start.zero_() if self.overwritten else start
 
             def slack() -> Tensor:
                 size = self._sum(at, device, torch.abs).add_(start.abs())
@@ -79,12 +84,14 @@ class WgradCall(Call[WgradBatch]):
             return f"expert {at[0]} ({counts[at[0]]} rows), row {at[1]}, column {at[2]}"
 
         def explain(at: Ints, got: Tensor, wrong: Tensor) -> str:
+            if self.overwritten:
+                return _explain_overwritten(got, counts[at], wrong)
             return _explain(
                 got.double(), self.buffer.start(at, CPU), self._sum(at, self.device).cpu(), counts[at], wrong
             )
 
         self.check.output(self.out)
-        what = f"out after {len(self.added)} calls"
+        what = "out after overwrite=True" if self.overwrite else f"out after {len(self.added)} calls"
         self.check.rows("backward", what, self.out, expect, where, explain=explain, confirm=False)
         self.buffer.check(self.check, "backward", "out")
 
@@ -109,7 +116,8 @@ class WgradCall(Call[WgradBatch]):
         storage = None if out is own else out.new_empty(0).set_(out.untyped_storage()).nan_to_num_(GAP)
         before = Snapshot(out if storage is None else storage)
         try:
-            self.invoke("backward", self.subject.accumulate, **arguments)
+            more = {"overwrite": True} if self.overwrite else {}
+            self.invoke("backward", partial(self.subject.accumulate, **more), **arguments)
         except SubjectError as error:
             if error.is_refusal and not self.any_form:
                 after = Snapshot(out if storage is None else storage)
@@ -157,6 +165,12 @@ def _explain(got: Tensor, start: Tensor, added: Tensor, counts: Ints, wrong: Ten
     if (got - start - added)[wrong].abs().max() <= added.abs().max() / 32:
         return "Rounding only: the addend or a partial sum was kept in less than FP32"
     return explain_values(got - start, added, wrong)
+
+
+def _explain_overwritten(got: Tensor, counts: Ints, wrong: Tensor) -> str:
+    if not counts[wrong.flatten(1).any(dim=1).numpy()].any():
+        return "Overwriting must leave zeros for an expert with no rows"
+    return "What the buffer held before must not be read" if got[wrong].isnan().all() else ""
 
 
 def _other_experts_rows(instance: Instance) -> None:
