@@ -1,6 +1,7 @@
 """Gates as pytest items, and the ranks and receipts of one pytest process."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -160,7 +161,8 @@ class GateTests:
 
 def _label(plan: SettingPlan, mode: ModePlan | None) -> str:
     parts = [f"world{plan.world}"] if plan.on_ranks else []
-    parts += [f"tokens{plan.geometry.max_tokens}"] if plan.size else []
+    parts += re.findall(r"[\w.-]+", f"{plan.family or ''} {plan.form}")
+    parts += [f"tokens{plan.geometry.max_tokens}"] if len(set(plan.subject.request.tokens)) > 1 else []
     return one_line("-".join([*parts, *((mode.gate.name, mode.routing) if mode else ("load",))]))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from epgate.receipts.requirement import routing_of
-from epgate.receipts.schema import Receipt, Result, Verdict
+from epgate.receipts.schema import Form, Receipt, Result, Verdict
 
 _STRENGTH: dict[Verdict, int] = {"not_measured": 0, "passed": 1, "failed": 2}
 
@@ -50,10 +50,16 @@ def describe_setting(receipt: Receipt) -> str:
         f"{setting.nodes} nodes" if setting.nodes > 1 else None,
         setting.backend if setting.backend != "none" else None,
         f"H={size.hidden} E={size.experts} K={size.top_k} I={size.intermediate} T={size.max_tokens}",
+        describe_form(size.form, size.format),
         setting.wire,
         setting.recipe and str(setting.recipe),
     ]
     return ", ".join(part for part in parts if part)
+
+
+def describe_form(form: Form, format: str) -> str:
+    """Empty for plain SwiGLU in BF16."""
+    return " ".join([str(form)] * (form != Form()) + [f"in {format}"] * (format != "bf16"))
 
 
 def describe_size(receipt: Receipt) -> str:

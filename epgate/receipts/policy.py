@@ -67,6 +67,8 @@ class Rule(Record):
     routing: Some[Text] | None = None
     direction: Some[Literal["forward", "backward"]] | None = None
     model: Some[Text] | None = None
+    activation: Some[Text] | None = None
+    format: Some[Text] | None = None
     share: Count | None = None
     tokens: Some[Count] | None = None
     topology: Some[Topology] | None = None

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule
-from epgate.receipts.schema import Library, Receipt, Recipe, RecordedGeometry, Result
+from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Library, Receipt, Recipe, RecordedGeometry, Result
 
 Shape = tuple[int, int, int, int]  # hidden, experts, top_k, intermediate
 
@@ -57,6 +57,10 @@ class Requirement:
     tokens: int | None = None
     fails_at_any_tokens: bool = False  # the user did not say how many there will be
     recipe: Recipe | None = None  # the model's
+    # These three concern only the kinds that compute experts.
+    form: Form | None = None  # the model's, or that which `activation` names in its place
+    activation: str | None = None
+    format: str | None = None
 
     def selects(self, gate: str, routing: str, direction: str) -> bool:
         rule = self.rule
@@ -79,6 +83,10 @@ class Requirement:
         recipe = self.recipe and self.recipe.part_for(subject.kind)
         if setting.recipe and (recipe or self.shape) and recipe != setting.recipe:
             return f"recipe {setting.recipe}"
+        if subject.kind in COMPUTES_EXPERTS and (
+            other := self.other_form(setting.geometry.form, setting.geometry.format)
+        ):
+            return other
         ran, whole = shape_of(setting.geometry), shape_of(setting.whole_geometry or setting.geometry)
         if self.shape is None and rule.share and (whole[1] % rule.share or ran != share_of(whole, rule.share)):
             return f"{ran[1]} of {whole[1]} experts"
@@ -106,6 +114,13 @@ class Requirement:
             if canonicalize_name(name) in versions and not is_version(versions[canonicalize_name(name)], version):
                 return f"{name} {versions[canonicalize_name(name)]}"
         return None
+
+    def other_form(self, form: Form, format: str | None) -> str | None:
+        """How experts of this form differ from the required ones, or None."""
+        if self.form not in (None, form) or self.activation not in (None, form.activation):
+            accept = ' (to accept that, say activation = "swiglu")' if form == Form() and not self.activation else ""
+            return f"{form}, not {self.form or self.activation}{accept}"
+        return f"format {format}" if format and self.format not in (None, format) else None
 
     def unused_libraries(self, used: Iterable[Library]) -> list[str]:
         """Those that the policy pins and the subject never imported."""

@@ -123,12 +123,35 @@ class Subject(Record):
     code: Code
 
 
+COMPUTES_EXPERTS = ("experts", "layer", "block", "redundant")  # the kinds whose evidence is about one form
+
+
+class Form(Record):
+    """What the experts computed. The defaults are plain SwiGLU."""
+
+    activation: str = "swiglu"
+    limit: float | None = None
+    alpha: float | None = None
+    beta: float | None = None
+    linear_beta: float | None = None
+    bias: bool = False
+    weight_on_input: bool = False
+
+    def __str__(self) -> str:
+        constants = {name: getattr(self, name) for name in ("limit", "alpha", "beta", "linear_beta")}
+        parts = [f"{name} {value:g}" for name, value in constants.items() if value is not None]
+        parts += ["biases"] * self.bias + ["weight on the input"] * self.weight_on_input
+        return self.activation + (f" ({', '.join(parts)})" if parts else "")
+
+
 class RecordedGeometry(Record):
     hidden: PositiveInt
     experts: PositiveInt
     top_k: PositiveInt
     intermediate: PositiveInt
     max_tokens: PositiveInt
+    form: Form = Form()
+    format: str = Field(default="bf16", description="Of the expert weights.")
 
 
 class Recipe(Record):
@@ -176,7 +199,7 @@ class Setting(Record):
     nodes: NonNegativeInt = 1
     world: PositiveInt
     model: str | None = Field(default=None, description="A label only; evidence is matched on the geometry.")
-    geometry: RecordedGeometry = Field(description="The sizes that ran.")
+    geometry: RecordedGeometry = Field(description="The sizes and the form that ran.")
     whole_geometry: RecordedGeometry | None = Field(
         default=None, description="The model's, where only a share of it ran."
     )

@@ -26,6 +26,13 @@ BUILT_IN = {
     "transformers-batched-mm": "epgate.subjects.adapters.transformers_moe:BatchedMM",
     "transformers-grouped-mm": "epgate.subjects.adapters.transformers_moe:GroupedMM",
     "transformers-ep": "epgate.subjects.adapters.transformers_moe:ExpertParallel",
+    "transformers-qwen3.5-experts": "epgate.subjects.adapters.transformers_experts:Qwen35",
+    "transformers-deepseek-v3-experts": "epgate.subjects.adapters.transformers_experts:DeepSeekV3",
+    "transformers-deepseek-v4-experts": "epgate.subjects.adapters.transformers_experts:DeepSeekV4",
+    "transformers-gpt-oss-experts": "epgate.subjects.adapters.transformers_experts:GptOss",
+    "transformers-nemotron-experts": "epgate.subjects.adapters.transformers_experts:Nemotron",
+    "transformers-gemma-4-experts": "epgate.subjects.adapters.transformers_experts:Gemma4",
+    "transformers-llama-4-experts": "epgate.subjects.adapters.transformers_experts:Llama4",
     "torchtitan": "epgate.subjects.adapters.torchtitan_dispatcher:TorchTitan",
     "megatron": "epgate.subjects.adapters.megatron_dispatcher:Megatron",
 }

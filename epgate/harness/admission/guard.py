@@ -13,19 +13,21 @@ from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.admission.remedy import Remedies, preset_of
 from epgate.harness.admission.runtime import Runtime, gather_from, observe
 from epgate.harness.errors import UsageError
+from epgate.harness.inputs.expert_form import named_form, recorded, stated_form
 from epgate.harness.inputs.models import read_model
 from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.spec import SubjectSpec, find_subject
 from epgate.harness.views.ruling import Ruling
-from epgate.receipts.coverage import describe_size
+from epgate.receipts.coverage import describe_form, describe_size
 from epgate.receipts.decision import Assessment, Decision
 from epgate.receipts.errors import NotAdmitted
 from epgate.receipts.options import same_options
-from epgate.receipts.policy import Rule
+from epgate.receipts.policy import Rule, unknown
 from epgate.receipts.requirement import Evidence, Requirement, Shape, is_version, share_of
-from epgate.receipts.schema import Recipe
+from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Recipe
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
+from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
 AnyPath = str | os.PathLike[str]
 SUBGROUPS = "subgroups"
@@ -39,6 +41,8 @@ def require_admitted(
     device: Any,
     model: str | None = None,
     geometry: Any = None,
+    activation: str | None = None,
+    format: str | None = None,
     share: int | None = None,
     tokens: int | None = None,
     group: Any = None,
@@ -53,6 +57,8 @@ def require_admitted(
     subject: the class that is about to be used, or its name as `--subject` takes it.
     model, geometry: one of them. A preset or a config.json; or an object with `hidden`, `experts`, `top_k`,
         `intermediate` and, optionally, `max_tokens` and the form that a `Geometry` has.
+    activation: what the experts compute, where that is not the model's or the geometry's own.
+    format: that of the expert weights. Left out, it is the geometry's; with a model, any will do.
     share: the expert-parallel world, where the subject will hold only one rank's share of the model's experts.
     tokens: the most tokens on a rank, in place of `max_tokens`. Left out, a pass at any number will do, with a
         warning, and a failure at any number denies.
@@ -76,6 +82,7 @@ def require_admitted(
             tokens,
             options or {},
             recipe_of(geometry if model is None else read_model(str(model)).form),
+            *_form(model, geometry, activation, format, named),
         )
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
         cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
@@ -103,11 +110,15 @@ class _Intent:
     tokens: int | None
     options: Mapping[str, Any]
     recipe: Recipe
+    form: Form
+    activation: str | None  # as a command must name it, beside the model
+    format: str | None
 
     def __str__(self) -> str:
         here = self.here
         parts = [here.device, here.gpu, here.topology, here.world and f"world {here.world}"]
         parts += ["H={} E={} K={} I={}".format(*self.shape), self.tokens and f"T={self.tokens}", f"torch {here.torch}"]
+        parts += [describe_form(self.form, self.format or "bf16")]
         parts += [f"{name}={value}" for name, value in self.options.items()]
         return f"{self.spec.name} ({', '.join(str(part) for part in parts if part)})"
 
@@ -126,6 +137,8 @@ class _Intent:
         for kind in kinds.intersection(ROUTERS):
             own = self.recipe.part_for(kind)
             listed = [found for found in listed if found.recipe is None or found.recipe.part_for(kind) == own]
+        if not kinds.isdisjoint(COMPUTES_EXPERTS):
+            listed = [found for found in listed if not found.other_form(self.form, self.format)]
         requirements = [self._narrow(requirement, here) for requirement in listed if self._within(requirement, here)]
         if not requirements:
             raise NotAdmitted(f"Not admitted: {self}. No [[require]] table of {policy.path} covers this mode.")
@@ -194,6 +207,9 @@ class _Intent:
             rule=rule.model_copy(update=known),
             model=requirement.model or self.model,
             shape=self.shape,
+            form=self.form,
+            activation=requirement.activation or self.activation,
+            format=self.format or requirement.format,
             recipe=self.recipe,
             topology=here.topology or requirement.topology,
             gpu=here.gpu,
@@ -242,6 +258,22 @@ def _shape(model: str | None, geometry: Any, tokens: int | None) -> tuple[Shape,
         if not (isinstance(size, int) and size > 0) and (name, size) != ("max_tokens", None):
             raise UsageError(f"the geometry's {name} is {size!r}, not a positive integer")
     return (sizes[0], sizes[1], sizes[2], sizes[3]), sizes[4]
+
+
+def _form(
+    model: str | None, geometry: Any, activation: str | None, format: str | None, preset: str | None
+) -> tuple[Form, str | None, str | None]:
+    """The form that is about to run, the name that a command needs for it, and the format if it is known."""
+    for what, name, choices in (("activation", activation, ACTIVATIONS), ("format", format, FORMATS)):
+        if name is not None and name not in choices:
+            raise UsageError(unknown(what, str(name), choices))
+    if model is not None:
+        return recorded(named_form(read_model(str(model)).form, activation)), activation, format
+    stated = stated_form(geometry)
+    form = recorded(named_form(stated, activation))
+    # The command that a refusal prints names the preset of these sizes, whose form may be another.
+    other = preset is not None and recorded(read_model(preset).form) != form
+    return form, form.activation if other else activation, format or stated.format
 
 
 def _rules_for(spec: SubjectSpec, policy: PolicyFile) -> list[Rule]:

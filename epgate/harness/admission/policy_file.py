@@ -3,12 +3,13 @@
 import itertools
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from epgate.gates.core.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.harness.errors import UsageError
+from epgate.harness.inputs.expert_form import named_form, recorded
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.inputs.models import Model, read_model
 from epgate.harness.inputs.recipe import recipe_of
@@ -21,6 +22,7 @@ from epgate.receipts.errors import BadKey, BadPolicy
 from epgate.receipts.policy import Policy, Rule, parse_policy, unknown
 from epgate.receipts.requirement import Requirement, Shape, share_of
 from epgate.subjects.declaration import Kind, Limits, Reduction
+from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
 _SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True]
 
@@ -40,15 +42,25 @@ class PolicyFile:
         with reading(self.path):
             routings = {self._routing(name): name for name in rule.routing or ()}
             models = [(name, self._shape(name, rule.share)) for name in rule.model] if rule.model else [(None, None)]
-            recipes = {name: recipe_of(self._model(name).form) for name, _ in models if name}
+            forms = {name: self._model(name).form for name, _ in models if name}
+        recipes = {name: recipe_of(form) for name, form in forms.items()}
         age = min(filter(None, (rule.max_age, self.policy.max_age)), default=None)
-        return [
+        found = [
             Requirement(
                 rule, device, model, shape, topology, gpu, routings, age, tokens, recipe=recipes.get(model or "")
             )
             for device, (model, shape), tokens, topology, gpu in itertools.product(
                 rule.device, models, rule.tokens or (None,), rule.topology or (None,), rule.gpu or (None,)
             )
+        ]
+        return [
+            replace(
+                one,
+                form=recorded(named_form(forms[one.model], activation)) if one.model else None,
+                activation=activation,
+                format=format,
+            )
+            for one, activation, format in itertools.product(found, rule.activation or (None,), rule.format or (None,))
         ]
 
     def subject(self, rule: Rule, root: Path | None = None) -> specs.SubjectSpec:
@@ -120,6 +132,8 @@ def _check_names(rule: Rule) -> None:
         ("gate", rule.gates or (), list(dict.fromkeys(gate.name for gate in GATES))),
         ("limit in accept_limits", rule.accept_limits, _SWITCHES),
         ("feature", rule.features, sorted(FEATURES)),
+        ("activation", rule.activation or (), ACTIVATIONS),
+        ("format", rule.format or (), FORMATS),
         ("kind", filter(None, [rule.kind]), get_args(Kind)),
         ("reduction", filter(None, [rule.reduction]), get_args(Reduction)),
     ):

@@ -15,7 +15,7 @@ from epgate.harness.run.request import DEFAULT_TOKENS, command_line
 from epgate.harness.run.signing import KEY_VARIABLE, LOCAL_KEY
 from epgate.receipts.decision import Assessment, Gap
 from epgate.receipts.requirement import Requirement, shape_of
-from epgate.receipts.schema import Receipt, Setting
+from epgate.receipts.schema import Form, Receipt, Setting
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,14 @@ class Remedies:
         if basis and (other or not (share or requirement.shape)) and (whole := basis.whole_geometry):
             share = whole.experts // basis.geometry.experts
         tokens = basis.geometry.max_tokens if basis else requirement.tokens or DEFAULT_TOKENS
+        activation, format = requirement.activation, requirement.format
+        if basis and not requirement.form and (basis.geometry.form != Form() or basis.geometry.format != "bf16"):
+            activation, format = basis.geometry.form.activation, basis.geometry.format
         return [
             *(["--device", requirement.device] if requirement.device != "cpu" else []),
             *(["--model", model] if model else []),
+            *(["--activation", activation] if activation else []),
+            *(["--format", format] if format else []),
             *(["--share", str(share)] if share else []),
             *(["--tokens", str(tokens)] if tokens != DEFAULT_TOKENS else []),
             *_each("--option", [f"{name}={json.dumps(value)}" for name, value in requirement.rule.options.items()]),

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from epgate.harness.commands.options import AsJson, JUnit, request_options
+from epgate.harness.inputs.models import DEFAULT_MODEL
 from epgate.harness.inputs.project import make_request
 from epgate.harness.ranks import launched
 
@@ -24,7 +25,8 @@ def plan(junit: JUnit = None, as_json: AsJson = False, **given: Any) -> None:
     planner = Planner(make_request(**given))
     with closing(Cluster(scrubbed_environment())) as cluster:
         plans = planner.plans(cluster)
+    form = (planner.model or DEFAULT_MODEL).form
     if as_json:
-        print(json.dumps(view.as_json(plans), indent=2))
+        print(json.dumps(view.as_json(plans, form), indent=2))
     else:
-        view.show(plans, Console(highlight=False))
+        view.show(plans, form, Console(highlight=False))

@@ -1,7 +1,7 @@
 """Reads a subject's declaration, and says what to change where its class breaks the protocol."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from epgate.gates.core.catalogue import FEATURES
 from epgate.harness.errors import UsageError
 from epgate.subjects import protocols
-from epgate.subjects.declaration import DISTRIBUTED, METHODS, Declaration, Kind, Limits
+from epgate.subjects.declaration import BIAS, DISTRIBUTED, FORMED, METHODS, Declaration, Kind, Limits
 
 
 def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
@@ -18,6 +18,8 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
             f'{cls.__name__} has no `kind`. Add one, as in kind = "transport": {_choices(get_args(Kind))}.'
         )
     stated = {name: getattr(cls, name) for name in Declaration.model_fields if getattr(cls, name, None) is not None}
+    if stated.get("kind") not in FORMED:  # another kind may use these names for something else
+        stated = {name: value for name, value in stated.items() if name not in ("activations", "formats")}
     try:
         declared = Declaration(**stated)
     except ValidationError as error:
@@ -36,11 +38,20 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
         if not callable(function := getattr(cls, method, None)):
             raise UsageError(f"{cls.__name__} is a {declared.kind}, so add {method}(self, {', '.join(arguments)}).")
         if arguments and inspect.isfunction(inspect.getattr_static(cls, method, None)):
-            _require(f"{cls.__name__}.{method}", function, ("self", *arguments), {})
+            _require(f"{cls.__name__}.{method}", function, ("self", *arguments), {}, _keywords(declared))
     return declared
 
 
-def _require(name: str, function: Any, arguments: tuple[str, ...], options: Mapping[str, Any]) -> None:
+def _keywords(declared: Declaration) -> list[str]:
+    """Those that its features add to its one method."""
+    added = {BIAS: ("b_gate_up", "b_down"), "expert-map": ("expert_map",), "overwrite": ("overwrite",)}
+    return [keyword for feature in declared.features for keyword in added.get(feature, ())]
+
+
+def _require(
+    name: str, function: Any, arguments: tuple[str, ...], options: Mapping[str, Any], keywords: Sequence[str] = ()
+) -> None:
+    options = {**options, **dict.fromkeys(keywords)}
     try:
         inspect.signature(function).bind(*arguments, **options)
     except ValueError:

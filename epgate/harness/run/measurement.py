@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import epgate
 from epgate.gates.core.case import Case
 from epgate.harness.admission.runtime import topology_of
+from epgate.harness.inputs.expert_form import recorded
 from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.code import CodeChanged, bind
 from epgate.harness.provenance.digests import digest_of
@@ -20,6 +21,7 @@ from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.receipts import schema
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
 from epgate.subjects.declaration import ROUTERS
+from epgate.subjects.protocols import Geometry
 
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
 MOST_BREAKDOWNS_IN_A_MODE = 2
@@ -166,8 +168,12 @@ class Measurement:
         )
 
     def _rerun(self, mode: ModePlan) -> str:
-        plan = self.plan
-        return self.request.command(
+        plan, request = self.plan, self.request
+        # A model's own form needs no name, and `--activation swiglu` would drop its weight on the input.
+        named = bool(request.activations or (plan.form and not request.model))
+        return request.command(
+            activations=[plan.geometry.activation.name] * named,
+            formats=[plan.geometry.format] * bool(request.formats or plan.geometry.format != "bf16"),
             subjects=[plan.subject.spec.given],
             worlds=[world for world in (self._differs_from.get(mode), plan.world) if world and plan.on_ranks],
             gates=[mode.gate.name],
@@ -187,12 +193,16 @@ class Measurement:
                 "nodes": len({rank.node for rank in ranks}),
                 "world": self.plan.world,
                 "model": self.plan.model,
-                "geometry": self.plan.geometry.sizes,
-                "whole_geometry": self.plan.whole_geometry.sizes if self.plan.share > 1 else None,
+                "geometry": _recorded(self.plan.geometry),
+                "whole_geometry": _recorded(self.plan.whole_geometry) if self.plan.share > 1 else None,
                 "wire": wire,
                 "recipe": recipe_of(self.plan.geometry) if declared and declared.kind in ROUTERS else None,
             }
         )
+
+
+def _recorded(geometry: Geometry) -> schema.RecordedGeometry:
+    return schema.RecordedGeometry(**geometry.sizes, form=recorded(geometry), format=geometry.format)
 
 
 def _failure_in(phase: str, reason: str) -> Result:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 from epgate.gates.core.case import Case
 from epgate.gates.core.catalogue import Gate
+from epgate.harness.inputs.expert_form import recorded
 from epgate.harness.run.memory import Memory
 from epgate.harness.run.probe import SubjectInfo
 from epgate.harness.views.text import count
+from epgate.receipts.coverage import describe_form
 from epgate.subjects.protocols import Geometry
 
 
@@ -48,6 +50,7 @@ class SettingPlan:
     share: int = 1  # only one rank's experts at this world will run
     modes: tuple[ModePlan, ...] = ()
     memory: Memory | None = None
+    form_note: str | None = None  # where the experts that run are not the model's
     family: str | None = None  # whose recipe a router or block follows, where the run has no model
 
     @property
@@ -71,10 +74,14 @@ class SettingPlan:
         return sum(len(mode.cases) for mode in self.modes)
 
     @property
+    def form(self) -> str:
+        return describe_form(recorded(self.geometry), self.geometry.format)
+
+    @property
     def size(self) -> str:
-        """The recipe and the number of tokens, where the run has several to tell apart."""
+        """The recipe, the form and the number of tokens, where the run has several to tell apart."""
         tokens = f", {count(self.geometry.max_tokens, 'token')}" if len(set(self.subject.request.tokens)) > 1 else ""
-        return (f", {self.family}'s recipe" if self.family else "") + tokens
+        return (f", {self.family}'s recipe" if self.family else "") + (self.form and f", {self.form}") + tokens
 
     @property
     def title(self) -> str:

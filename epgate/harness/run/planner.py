@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,13 +21,14 @@ from epgate.harness.provenance.spec import parse
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run import shares
+from epgate.harness.run.forms import in_each_form, not_the_models, unmeasurable
 from epgate.harness.run.memory import Memory, Node
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.probe import Probe
 from epgate.harness.run.recipes import recipes
 from epgate.harness.run.request import Request
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Declaration
-from epgate.subjects.protocols import Geometry, round_up
+from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry, round_up
 from epgate.subjects.registry import DEFAULT
 
 if TYPE_CHECKING:
@@ -58,6 +60,12 @@ class Planner:
             raise UsageError(f"--share {request.share}: {reason}")
         for gate in request.gates:
             _require_known("gate", gate, dict.fromkeys(known.name for known in GATES))
+        for what, names, known in (
+            ("activation", request.activations, ACTIVATIONS),
+            ("format", request.formats, FORMATS),
+        ):
+            for name in names:
+                _require_known(what, name, known)
         self.files = dict(self._routing_files())
 
     def geometry(self, world: int, tokens: int) -> Geometry:
@@ -133,11 +141,13 @@ class Planner:
         node = Node(self.request.device, free_host_memory(), probe.free_gpu_memory)
         for share in shares.candidates(declared.kind, self.geometry(1, 1), worlds, self.request):
             plans = []
-            for tokens in self.sizes:
-                for (on_ranks, world), chosen in settings.items():
-                    plan = SettingPlan(subject, world, on_ranks, self.geometry(world, tokens), name, share)
+            for tokens, ((on_ranks, world), chosen) in itertools.product(self.sizes, settings.items()):
+                for geometry in in_each_form(self.geometry(world, tokens), declared, self.model, self.request):
+                    plan = SettingPlan(subject, world, on_ranks, geometry, name, share)
+                    plan = replace(plan, form_note=not_the_models(geometry, declared, self.model))
                     skip = (
                         uneven[world]
+                        or unmeasurable(geometry, declared)
                         or probe.obstacle(world, plan.geometry)
                         or declared.limits.excludes(plan.geometry, world if on_ranks else None, self.request.device)
                     )
@@ -190,6 +200,7 @@ class Planner:
                 dropped = len(listed) - len(cases)
                 notes = (
                     plan.share_note,
+                    plan.form_note,
                     note,
                     _own_sizes(cases, geometry),
                     dropped and f"{dropped} of {len(listed)} cases lie past declared limits",

@@ -17,6 +17,7 @@ from epgate.receipts.policy import Whole
 
 MAX_WORLD = 64
 DEFAULT_TOKENS = 24
+_OF_THE_MODEL = "the model's, or each declared one"
 
 T = TypeVar("T")
 Many = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list | tuple | range) else [value])]
@@ -41,6 +42,8 @@ class Request:
     gates: Many[str] = _option("gate", "NAME", "Only these gates.", [])
     routings: Many[Name] = _option("routing", "NAME|FILE", "Only these routings, traces or load tables.", [])
     model: Name | None = _option("model", "PRESET|config.json", "The geometry.", shown="a small one")
+    activations: Many[str] = _option("activation", "NAME", "The experts' activation.", [], _OF_THE_MODEL)
+    formats: Many[str] = _option("format", "NAME", "The expert weights' format.", [], _OF_THE_MODEL)
     share: Whole | None = _option("share", "N", "Only one rank's experts at world N.", shown="all that fit")
     device: str = _option("device", "cpu|cuda", "Where the subject runs.", "cpu")
     tokens: Many[Whole] = _option("tokens", "N", "The most tokens on a rank.", [DEFAULT_TOKENS], str(DEFAULT_TOKENS))

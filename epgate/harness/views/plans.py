@@ -6,17 +6,22 @@ from typing import Any
 
 from rich.console import Console
 
+from epgate.harness.inputs.expert_form import recorded
+from epgate.harness.inputs.model_form import ModelForm
+from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.run.memory import Memory, gib
 from epgate.harness.run.plan import SettingPlan
 from epgate.harness.views.text import count, one_line, say, say_table
+from epgate.subjects.protocols import SIZES
 
 
-def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
+def as_json(plans: Sequence[SettingPlan], form: ModelForm) -> dict[str, Any]:
     """The top-level geometry is the model's. Each entry of `jobs` has the geometry that would run."""
     request, geometry = plans[-1].subject.request, plans[-1].whole_geometry.sizes
     del geometry["max_tokens"]
     return {
         "geometry": geometry,
+        "model_form": asdict(form),
         "max_tokens": max(request.tokens),
         "device": request.device,
         "seed": request.seed,
@@ -26,6 +31,7 @@ def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
                 "kind": plan.subject.declared and plan.subject.declared.kind,
                 "world": plan.world,
                 "geometry": plan.geometry.sizes,
+                "form": {name: value for name, value in asdict(plan.geometry).items() if name not in SIZES},
                 "share": plan.share,
                 "memory": plan.memory and asdict(plan.memory),
                 "modes": [
@@ -44,14 +50,20 @@ def as_json(plans: Sequence[SettingPlan]) -> dict[str, Any]:
     }
 
 
-def show(plans: Sequence[SettingPlan], console: Console) -> None:
+def show(plans: Sequence[SettingPlan], form: ModelForm, console: Console) -> None:
     request, model = plans[-1].subject.request, plans[-1].whole_geometry
     sizes = ", ".join(f"{name} {getattr(model, name)}" for name in ("hidden", "experts", "top_k", "intermediate"))
     tokens = " and ".join(map(str, sorted(set(request.tokens))))
     say(console, f"{sizes}; up to {tokens} tokens a rank, on {request.device}")
+    if request.model is not None:
+        say(console, one_line(f"experts: {recorded(form)}, in {form.format}; router: {recipe_of(form)}"))
     for plan in plans:
         say(console, one_line(f"{plan.title}: {count(plan.case_count, 'case')}"), "bold")
-        rows = [("experts", plan.share_note), ("memory", plan.memory and _memory(plan.memory))]
+        rows = [
+            ("experts", plan.share_note),
+            ("form", plan.form_note),
+            ("memory", plan.memory and _memory(plan.memory)),
+        ]
         for gate in dict.fromkeys(mode.gate.name for mode in plan.modes):
             modes = [mode for mode in plan.modes if mode.gate.name == gate]
             cases = [len(mode.cases) for mode in modes if mode.cases]

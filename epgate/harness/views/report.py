@@ -26,6 +26,9 @@ def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -
         say(console, "\n" + one_line(title), "bold")
         rows = ([f"  {gate}", *(row.get(column, "") for column in columns)] for gate, row in table.items())
         say_table(console, [["", *((column, "bold") for column in columns)], *rows])
+    for name, note in dict.fromkeys((run.plan.subject.spec.given, run.plan.form_note) for run, _ in runs):
+        if note:
+            say(console, one_line(f"{name}: {note}"), COLOURS["not_measured"])
     files = ((mode.routing, mode.routing_note) for measured, _ in runs for mode in measured.plan.modes)
     for name, note in dict.fromkeys(file for file in files if file[1]):
         say(console, one_line(f"{name}: {note}"), "dim")

@@ -192,6 +192,8 @@ def _title(assessment: Assessment) -> str:
         requirement.gpu,
         requirement.topology,
         requirement.model,
+        requirement.activation,
+        requirement.format,
         f"share at world {rule.share}" if rule.share else None,
         count(requirement.tokens, "token") if requirement.tokens else None,
         f"world {' and '.join(map(str, rule.world))}" if rule.world else None,
