@@ -72,15 +72,13 @@ def test_they_do_not_admit_rdma(measured):
 
 
 def test_they_cover_every_routing_in_each_setting_that_the_manual_lists(receipts):
-    passed = {
-        (receipt.subject.name, receipt.setting.world, receipt.setting.model, result.gate, result.routing)
-        for receipt in receipts
-        for result in receipt.results
-        if receipt.complete and result.verdict == "passed"
-    }
-    settings = [("all-to-all", 8, None), ("all-to-all", 16, None)]
-    for mode in ("normal", "canonical", "low-latency"):
-        settings += [(f"deepep-{mode}", 8, model) for model in ("qwen3.5-397b", "deepseek-v3")]
-    for setting in settings:
-        gates = ["delivery"] if setting[0] == "deepep-low-latency" else ["delivery", "gradients"]
-        assert {(*setting, gate, routing) for gate in gates for routing in ROUTINGS} <= passed
+    passed = set()
+    for receipt in receipts:
+        sizes = receipt.setting.geometry
+        assert receipt.complete and (sizes.hidden, sizes.experts, sizes.top_k) == (7168, 256, 8)
+        setting = receipt.subject.name, receipt.setting.world, sizes.max_tokens
+        passed |= {(*setting, one.gate, one.routing) for one in receipt.results if one.verdict == "passed"}
+    trainers = [("all-to-all", 8), ("all-to-all", 16), ("deepep-normal", 8), ("deepep-canonical", 8)]
+    listed = [(*trainer, 4096, gate) for trainer in trainers for gate in ("delivery", "gradients")]
+    listed += [("deepep-low-latency", 8, 128, "delivery"), ("bridge", 1, 4096, "forward")]
+    assert passed == {(*mode, routing) for mode in listed for routing in ROUTINGS}

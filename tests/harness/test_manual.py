@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,11 +32,13 @@ def test_the_first_example_gives_gradients(page):
 
 
 @pytest.mark.slow
-def test_the_ten_minute_walk(project):
-    shutil.copy(ROOT / "examples/own_transport.py", project.folder / "mine.py")
-    (project.folder / "policy.toml").write_text(blocks("own-subject.md", "toml")[0])
-    steps = "".join(blocks("own-subject.md", "console")).split("$ ")[1:]
-    assert len(steps) >= 6
+@pytest.mark.parametrize(("page", "least"), [("own-subject.md", 6), ("../README.md", 2)])
+def test_the_walk_from_a_subject_to_its_admission(project, page, least):
+    (subject,) = blocks(page, "python") or [(ROOT / "examples/own_transport.py").read_text()]
+    (project.folder / "mine.py").write_text(subject)
+    (project.folder / "policy.toml").write_text(blocks(page, "toml")[0])
+    steps = "".join(blocks(page, "console")).split("$ ")[1:]
+    assert len(steps) >= least
     environment = {**project.environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for step in steps:
         command, *shown = step.splitlines()
