@@ -45,7 +45,7 @@ class Reference:
         one, stride = batch.take(routed[-1:], np.ones(1, np.int64)), ceil_div(inner, _SAMPLED_CHANNELS)
 
         def thinned(first: Tensor) -> Tensor:
-            return first.unflatten(1, (-1, inner))[:, :, ::stride].flatten(1, 2)
+            return torch.unflatten(first, 1, (-1, inner))[:, :, ::stride].flatten(1, 2)
 
         @cache
         def sampled(expert: int) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from epgate.harness.identify.pairs import compare, smallest_input
 from epgate.harness.identify.results import Identification, PairResult, SubjectResult
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks.cluster import Cluster
+from epgate.harness.run.forms import unmeasurable
 from epgate.harness.run.memory import Node
 from epgate.harness.run.planner import Planner
 from epgate.harness.run.probe import Probe, SubjectInfo
@@ -83,6 +84,7 @@ def _load(planner: Planner, cluster: Cluster, spec: SubjectSpec, world: int) -> 
     ranks = world if declared.kind in DISTRIBUTED else None
     geometry, _ = _common_geometry(planner.geometry(world, DEFAULT_TOKENS), ranks or 1, [declared])
     reason = probe.obstacle(ranks or 1, geometry) or declared.limits.excludes(geometry, ranks, request.device)
+    reason = unmeasurable(geometry, declared) or reason  # the probes are plain SwiGLU in BF16
     entry = SubjectResult(spec.given, declared.kind, declared.reduction, "not_measured" if reason else "probed", reason)
     return probe.subject, entry
 

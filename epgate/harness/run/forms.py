@@ -17,7 +17,7 @@ MEASURABLE_FORMATS = ("bf16",)
 def in_each_form(geometry: Geometry, declared: Declaration, model: Model | None, request: Request) -> list[Geometry]:
     if declared.kind not in FORMED:
         return [geometry]
-    formats = request.formats or _chosen(declared.formats, model and model.form.format, PLAIN.format)
+    formats = request.formats or _chosen(declared.formats, model.form.format if model else None, PLAIN.format)
     return [
         replace(geometry, activation=form.activation, bias=form.bias, weight_on_input=form.weight_on_input, format=name)
         for form in dict.fromkeys(_forms(declared, model, request))
@@ -32,7 +32,7 @@ def _chosen(declared: tuple[str, ...], models: str | None, plain: str) -> tuple[
 
 def _forms(declared: Declaration, model: Model | None, request: Request) -> Iterator[ModelForm]:
     takes_bias, takes_input = BIAS in declared.features, WEIGHT_ON_INPUT in declared.features
-    own = model and model.form.activation.name
+    own = model.form.activation.name if model else None
     names = request.activations or _chosen(declared.activations, own, PLAIN.activation.name)
     for name in names:
         if model is None:
