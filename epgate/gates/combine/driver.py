@@ -20,7 +20,7 @@ class CombineCall(SumCall):
         count = len(tokens)
         if batch.layout not in LAYOUTS[1:]:
             # The first and last rows are padding: a slot of -1 that is clamped or wrapped lands on one of them.
-            room = self.ids.size if batch.layout == FIXED else count
+            room = self.context.params.get("room", self.ids.size if batch.layout == FIXED else count)
             total = room + room // 4 + 2
             places = 1 + np.random.default_rng([self.context.seed, self.step]).permutation(total - 2)[:count]
         else:

@@ -51,6 +51,11 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         sizes["max_tokens"] = builder.tokens(ceil_div(sizes["experts"], world * sizes["top_k"]))
         largest = sizes["experts"] // world * halves * sizes["intermediate"] * sizes["hidden"]
         yield builder.case("weights past 2^32 elements", sizes=sizes, largest=largest, covering=True, wants=True)
+    if builder.declared.kind == "combine" and limits.max_tokens:  # which does not bound the buffer of rows
+        sizes = fitted(builder, WIDE, builder.geometry.intermediate, 16, 8, SPARE_TOKENS)
+        for power in (31, 32):
+            label, room = f"few rows among 2^{power} elements", ceil_div(2**power, sizes["hidden"])
+            yield builder.case(label, sizes=sizes, largest=2**power, room=room, wants=power == 31)
     yield routed("rows past 2^32 elements", 32, 8)
     if trains:
         yield routed("rows past 2^31 elements, backward", 31, 8, wants=True)

@@ -119,3 +119,6 @@ def run(context: RankContext) -> None:
             call.run()
         if refusals and refusals[0].stage != "backward":
             require_usable(instance, refusals[0])
+        elif not refusals and params["odd"] == "view":  # what it prepared for that layout must not serve another
+            context.check.step += 1
+            instance.call(call.batch, params.get("wants", False)).run()

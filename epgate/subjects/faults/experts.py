@@ -142,6 +142,18 @@ class WeightStridesIgnored(Loop):
         return super().read(name, stack.as_strided(stack.shape, torch.empty(stack.shape, device="meta").stride()))
 
 
+@fault("right-or-refused")
+class LaunchCachedByShape(Loop):
+    """Prepares its launch once for each shape, and reads a later x through the first one's strides."""
+
+    _order: list[int] | None = None
+
+    def gather(self, x: Tensor, token: Tensor) -> Tensor:
+        order = sorted(range(2), key=x.stride)
+        self._order = self._order or order
+        return super().gather(x if order == self._order else x.T.reshape(x.shape), token)
+
+
 @fault("boundaries")
 class RowCountInt16(Loop):
     """Counts an expert's rows in 16 bits, and leaves the rest zero."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epgate.subjects.faults import fault
+from epgate.subjects.faults.combines import Combine
 from epgate.subjects.faults.experts_sound import Loop, LoopOnRanks
 from epgate.subjects.faults.transports import Route, Sent, Transport
 from epgate.subjects.faults.wgrad import WgradLoop
@@ -159,3 +160,13 @@ class WgradRowOffsetWraps(WgradLoop):
     def rows(self, grad_rows: Tensor, act_rows: Tensor, own: slice) -> tuple[Tensor, Tensor]:
         at = torch.arange(own.start, own.stop, device=grad_rows.device) % (WRAP // grad_rows.shape[1])
         return grad_rows[at].float(), act_rows[own].float()
+
+
+@fault("large-offsets")
+class FewTokensOffsetWraps(Combine):
+    """Takes few tokens, and keeps 32 bits of a row's offset in their large buffer."""
+
+    limits = {**ON_CUDA, "max_tokens": 256}
+
+    def sum(self, rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
+        return super().sum(rows, slot_to_row.fmod(WRAP // rows.shape[1]), weights)
