@@ -1,12 +1,11 @@
 """No gate: what two usual tolerance tests make of a subject. `selftest` prints it beside the gates' verdicts."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.case import Case, RoutingSample, resized
 from epgate.gates.core.check import Bounded, Checker
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance, batch_of
@@ -23,7 +22,7 @@ _SIZES = {"combine": {"hidden": 1024, "max_tokens": 4096}, "transport": {"hidden
 def plain_case(kind: str, geometry: Geometry, gradients: bool) -> Case:
     return Case(
         "random and balanced",
-        replace(geometry, **_SIZES.get(kind, {})),
+        resized(geometry, _SIZES.get(kind, {})),
         RoutingSample("balanced"),
         {"gradients": gradients},
     )

@@ -103,6 +103,10 @@ class DetachedWhenIdle(Loop):
         return out if len(token) else out.detach()
 
 
+def test_a_graph_lost_on_an_empty_batch_is_blamed_on_gradients_alone(first_finding):
+    assert first_finding(DetachedWhenIdle, "sequence") is None
+
+
 class MasksByMultiplying(Loop):
     def forward(self, x, expert_ids, weights, w_gate_up, w_down):
         return super().forward(x, expert_ids.clamp(min=0), weights * (expert_ids >= 0), w_gate_up, w_down)

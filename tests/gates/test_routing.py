@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from epgate.gates.core.case import RoutingSample
+from epgate.gates.core.case import Case, InputSpec, RoutingSample
 from epgate.gates.core.catalogue import ROUTINGS
 from epgate.gates.core.check import raw
 from epgate.gates.core.chunks import CPU
 from epgate.gates.inputs import rows
-from epgate.gates.inputs.routing import route
+from epgate.gates.inputs.routing import covering_routes, route
+from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
 
 GEOMETRY = Geometry(hidden=16, experts=64, top_k=8, intermediate=8, max_tokens=24)
@@ -60,3 +61,11 @@ def test_no_two_tokens_are_alike_even_in_narrow_rows():
 def test_the_payload_holds_every_bit_pattern():
     payload = rows.rows_at(rows.stamped(rows.patterns(512 + rows.STAMP)), np.arange(128), CPU)
     assert len(raw(payload)[:, rows.STAMP :].unique()) == 2**16
+
+
+@pytest.mark.parametrize("world", [1, 8, 16, 64])
+def test_covering_routes_reach_every_expert_and_leave_no_rank_idle(world):
+    case = Case("every weight", GEOMETRY, RoutingSample("balanced"), {})
+    routes = covering_routes(InputSpec(case, world, 3, Declaration(kind="layer")))
+    assert routes.rows_by_expert(64).min() > 0 and routes.every_rank_sends()
+    assert world == 1 or not route(RoutingSample("idle-rank"), GEOMETRY, world, 3).every_rank_sends()

@@ -37,7 +37,7 @@ class CombineCall(SumCall):
 
     @property
     def first_stray_id(self) -> int:
-        return self._routes.shape[1]
+        return len(self._routes[0])
 
     def seen_ids(self, at: Ints) -> Ints:
         """A combine is told no experts, so for it "by expert" means as the rows lie."""

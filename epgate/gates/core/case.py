@@ -1,10 +1,15 @@
 """What a gate is told when it lists its cases, and what it lists."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry, round_up
+
+
+def resized(geometry: Geometry, sizes: Mapping[str, Any]) -> Geometry:
+    return replace(geometry, **sizes)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class InputSpec:
         return replace(self, case=replace(self.case, draw=RoutingSample(routing, number)))
 
     def resized(self, **sizes: int) -> "InputSpec":
-        return replace(self, case=replace(self.case, geometry=replace(self.geometry, **sizes)))
+        return replace(self, case=replace(self.case, geometry=resized(self.geometry, sizes)))
 
     def reseeded(self, step: int) -> "InputSpec":
         return replace(self, seed=(self.seed * 1000003 + step + 1) % 2**31)
@@ -88,4 +93,4 @@ class CaseBuilder:
         self, label: str, draw: RoutingSample | None = None, sizes: dict[str, int] | None = None, **params: Any
     ) -> Case:
         """A case, with `sizes` changed in the geometry. The planner drops those past a declared limit."""
-        return Case(label, replace(self.geometry, **(sizes or {})), draw or self.draws(1)[0], params)
+        return Case(label, resized(self.geometry, sizes or {}), draw or self.draws(1)[0], params)

@@ -25,6 +25,9 @@ class Routes:
         start = int(self.counts[:rank].sum())
         return slice(start, start + int(self.counts[rank]))
 
+    def every_rank_sends(self) -> bool:
+        return all((self.ids[self.span(rank)] >= 0).any() for rank in range(len(self.counts)))
+
     def name(self, token: int) -> str:
         """A token of the world, as its owner numbers it."""
         rank = int(self.counts.cumsum().searchsorted(token, side="right"))
@@ -194,7 +197,7 @@ def covering_routes(spec: InputSpec) -> Routes:
     """The experts take turns, so the fewest tokens give each of them a row."""
     geometry = spec.geometry
     order = np.random.default_rng([spec.seed, 4]).permutation(geometry.experts)
-    tokens = min(spec.world * geometry.max_tokens, covering_tokens(geometry))
+    tokens = min(spec.world * geometry.max_tokens, max(covering_tokens(geometry), spec.world))  # no rank is idle
     first = spec.case.draw.number * tokens * geometry.top_k
     return dealt(order[(first + np.arange(tokens * geometry.top_k)) % len(order)].reshape(tokens, -1), spec.world)
 
