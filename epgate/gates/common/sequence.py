@@ -63,6 +63,13 @@ def _after_a_lag(call: Call[Any]) -> None:
     call.present = late
 
 
+def _may_train(instance: Instance, batch: Batch) -> bool:
+    """Whether experts can take gradients with no route is for `gradients` to ask, under routings that say so."""
+    routes = batch.routes
+    busy = all((routes.ids[routes.span(rank)] >= 0).any() for rank in range(instance.world))
+    return busy or not instance.driver.has_experts
+
+
 def _play(call: Call[Any], step: int) -> None:
     """Now and then one rank falls behind, before any one stage, while the others press on."""
     instance, stages = call.instance, [*call.stages(), *([call.backward] if call.wants else [])]
@@ -70,7 +77,8 @@ def _play(call: Call[Any], step: int) -> None:
     lags = call.device.type == "cuda" and not instance.on_ranks and not call.wants and step % 13 == 7
     if lags:
         _after_a_lag(call)
-    with torch.set_grad_enabled(bool(call.wants) or step % 2 == 0), _lagging_stream() if lags else nullcontext():
+    records = bool(call.wants) or (step % 2 == 0 and _may_train(instance, call.batch))
+    with torch.set_grad_enabled(records), _lagging_stream() if lags else nullcontext():
         for point, stage in enumerate(stages):
             if late and point == step // 7 % 3 % len(stages):
                 time.sleep(LAG_SECONDS)
@@ -82,7 +90,7 @@ def run(context: RankContext) -> None:
     pending: list[Call[Any]] = []
 
     def play(user: Instance, batch: Batch, wants: bool, refilled: bool) -> None:
-        call = user.call(batch, wants)
+        call = user.call(batch, wants and _may_train(user, batch))
         call.inspect, call.earlier = False, pending[-1] if pending else None
         if refilled and not call.wants:
             call.present = buffers
