@@ -119,7 +119,7 @@ class MasksByMultiplying(Loop):
         (NaNGradientHidden, "gradients", "for NaN tokens, the gradient of x"),
         (DetachedWhenIdle, "gradients", "cut off from autograd"),
         (MasksByMultiplying, "right-or-refused", "infinite weights on inactive slots"),
-        (experts.GeluForSilu, "activation", "SiLU at gate"),
+        (experts.GeluForSilu, "activation", "swiglu at gate"),
         (experts.SplitKInBF16, "arithmetic", "partial sums in less than FP32"),
         (experts.ActivationTruncated, "arithmetic", "rounded to nearest"),
         (experts.WeightGradientLosesTail, "gradients", " rows), gate channel"),
