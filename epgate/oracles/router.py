@@ -40,7 +40,7 @@ class Recipe(Protocol):
 class Precision:
     """What a sound router may lose, beyond FP32's roundings."""
 
-    bf16: bool = False  # each step may be rounded to BF16
+    bf16: int = 0  # BF16 roundings in a score; with any, each later step may be rounded so too
     small_scores: bool = False  # a score must keep its relative accuracy, however small it is
 
 
@@ -63,6 +63,7 @@ class Router:
 
     def __init__(self, recipe: Recipe, logits: Tensor, bias: Tensor | None, precision: Precision) -> None:
         self.recipe, self.logits, self.precision = recipe, logits.double(), precision
+        self._narrow = precision.bf16 > 0
         self._bias = None if bias is None else bias.to(logits.device).double()
         self._function, self._on_logits = recipe.scoring.removeprefix("topk-"), recipe.scoring.startswith("topk-")
 
@@ -111,7 +112,7 @@ class Router:
             exact = self._log_scores(ids).softmax(dim=1)
             low, high = low / (low + _others(high) + epsilon), high / (high + _others(low))
             steps += 2
-        error = growth(bf16=steps * self.precision.bf16, fp32=_FAST * steps + ids.shape[1])
+        error = growth(bf16=steps * self._narrow, fp32=_FAST * steps + ids.shape[1])
         scale = self.recipe.scale
         return Interval(exact * scale, (low * (1 - error) - _FLUSHED) * scale, high * (1 + error) * scale)
 
@@ -144,15 +145,19 @@ class Router:
         # Each term holds a weight, a share and a slope, each as uncertain as the token's least certain weight.
         uncertain = (weights.reach / weights.exact + scores.reach / scores.exact).amax(dim=1, keepdim=True)
         steps = 2 * _STEPS
-        rest = 1 + growth(bf16=steps * self.precision.bf16, fp32=_FAST * steps + self.logits.shape[1])
+        rest = 1 + growth(bf16=steps * self._narrow, fp32=_FAST * steps + self.logits.shape[1])
         error = (1 + uncertain) ** 3 * rest - 1
         # No slope is above 1, and a sigmoid's, 1 - s, is only as accurate as s is.
-        return exact, total(sizes) * error + total(doubt * weights.high) * slope + _FLUSHED
+        return exact, total(sizes) * error + total(doubt * weights.high) * slope + _FLUSHED * (total(sizes) > 0)
 
     @cached_property
     def keys(self) -> Interval:
         """[T,E]: what the choice is made on."""
-        keys = Interval(self.logits, self.logits, self.logits) if self._on_logits else self._scores
+        if self._on_logits:  # two that differ by no more than a score's roundings are a near tie here too
+            near = _FAST * _STEPS * FP32 * (1 + self.logits.abs())
+            keys = Interval(self.logits, self.logits - near, self.logits + near)
+        else:
+            keys = self._scores
         if self._bias is None:
             return keys
         low, high = keys.low + self._bias, keys.high + self._bias
@@ -184,11 +189,11 @@ class Router:
             function = torch.sigmoid if self._function == "sigmoid" else _softplus
             moved = _FAST * FP32 * logits.abs()
             exact, low, high = function(logits), function(logits - moved), function(logits + moved)
-        error = growth(bf16=_STEPS * self.precision.bf16, fp32=roundings)
+        error = growth(bf16=self.precision.bf16, fp32=roundings)
         low, high = (low * (1 - error) - lost).clamp(min=0), high * (1 + error) + lost
         if self._function != "sqrtsoftplus":
             return Interval(exact, low, high)
-        error = growth(bf16=self.precision.bf16, fp32=_FAST)
+        error = growth(bf16=self._narrow, fp32=_FAST)
         return Interval(exact.sqrt(), low.sqrt() * (1 - error), high.sqrt() * (1 + error))
 
     def _log_scores(self, ids: Tensor) -> Tensor:
@@ -215,7 +220,7 @@ class Router:
         return grouped.topk(best, dim=2).values.sum(dim=2)
 
     def _grouped(self, values: Tensor) -> Tensor:
-        return values.unflatten(1, (self.recipe.groups, -1))
+        return values.reshape(len(values), self.recipe.groups, values.shape[1] // self.recipe.groups)
 
     def _mask(self, ids: Tensor, width: int | None = None) -> Tensor:
         return ids.new_zeros(len(ids), width or self.logits.shape[1], dtype=torch.bool).scatter_(1, ids, True)

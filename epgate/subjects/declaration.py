@@ -6,13 +6,14 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, 
 
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry
 
-Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router"]
+Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router", "block"]
 Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
-ROUTERS: tuple[Kind, ...] = ("router",)  # the kinds that choose experts, and so follow a recipe
+ROUTERS: tuple[Kind, ...] = ("router", "block")  # the kinds that choose experts, and so follow a recipe
 FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` and `formats`
 BIAS, WEIGHT_ON_INPUT = "bias", "weight-on-input"  # the features that such a kind needs for those forms
+LOGIT_BIAS, EXPERT_SCALE = "logit-bias", "expert-scale"  # features: a block takes these parts of a router
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
     "combine": ("combine",),
@@ -21,6 +22,7 @@ METHODS: dict[Kind, tuple[str, ...]] = {
     "layer": ("forward",),
     "redundant": ("load", "weight_rows", "dispatch", "prefetch", "compute", "combine"),
     "router": ("route",),
+    "block": ("forward",),
 }
 
 

@@ -118,6 +118,13 @@ class Router(Protocol):
         """FP32 [T,E], FP32 [E] -> integer ids [T,K] in any order, and FP32 weights [T,K] with the scale applied."""
 
 
+class Block(Protocol):
+    """Router, experts and shared expert in one process. Built as a `Router` is."""
+
+    def forward(self, x: Tensor, w_router: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
+        """[T,H] and BF16 [E,H], then as `Experts.forward` -> [T,H]. Whatever else the form has comes by keyword."""
+
+
 class Redundant(Protocol):
     """Copies busy experts into B spare slots on other ranks. Built as `cls(group, geometry, device, slots=None)`.
 

@@ -1,5 +1,16 @@
 """The built-in subjects by name. Nothing here imports one."""
 
+_FAMILIES = {
+    "qwen3": "Qwen3",
+    "qwen3.5": "Qwen35",
+    "deepseek-v3": "DeepSeekV3",
+    "deepseek-v4": "DeepSeekV4",
+    "gpt-oss": "GptOss",
+    "nemotron": "Nemotron",
+    "gemma-4": "Gemma4",
+    "llama-4": "Llama4",
+}
+
 BUILT_IN = {
     "canonical-combine": "epgate.subjects.kernels.subject:CanonicalCombine",
     "all-to-all": "epgate.subjects.transports.all_to_all:AllToAll",
@@ -35,6 +46,12 @@ BUILT_IN = {
     "transformers-llama-4-experts": "epgate.subjects.adapters.transformers_experts:Llama4",
     "torchtitan": "epgate.subjects.adapters.torchtitan_dispatcher:TorchTitan",
     "megatron": "epgate.subjects.adapters.megatron_dispatcher:Megatron",
+    "megatron-router": "epgate.subjects.adapters.megatron_router:MegatronRouter",
+    **{
+        f"transformers-{family}-{kind}": f"epgate.subjects.adapters.transformers_{kind}s:{name}"
+        for family, name in _FAMILIES.items()
+        for kind in ("router", "block")
+    },
 }
 
 # What `run` measures when no subject is named.

@@ -36,6 +36,11 @@ NOT_ASKED = {
         "lifetime": NO_BUFFER,
         "subgroups": NO_GROUP,
     },
+    "block": {
+        "large-offsets": "not built: its experts can be measured there as kind `experts`",
+        "lifetime": NO_BUFFER,
+        "subgroups": NO_GROUP,
+    },
     "redundant": {
         "graph-replay": "dispatch returns as many rows as the plan gives this rank",
         "large-offsets": "not built: the gate has no cases for loaded weights, so such offsets are not measured",

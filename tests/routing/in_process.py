@@ -9,6 +9,9 @@ from epgate.gates.core.case import CaseBuilder
 from epgate.gates.core.catalogue import modes
 from epgate.gates.core.context import Abandoned, RankContext, SubjectError
 from epgate.harness.ranks.conformance import declaration_of
+from epgate.harness.run.recipes import recipes
+from epgate.harness.run.request import Request
+from epgate.subjects.protocols import REFUSALS, Geometry
 
 
 def failures(subject, geometry, *gates, seed=0):
@@ -34,4 +37,14 @@ def failures(subject, geometry, *gates, seed=0):
                 found[mode.gate.name, mode.routing] = f"{case.label}: {context.check.findings[0].message}"
                 break
     assert compared or found
+    return found
+
+
+def followed(subject):
+    """By family, each geometry of a run without a model that the subject's constructor takes."""
+    found = {}
+    for geometry, family in recipes(declaration_of(subject, {}), Geometry(128, 64, 8, 32, 24), None, Request()).items():
+        with suppress(*REFUSALS):
+            subject(geometry, torch.device("cpu"))
+            found.setdefault(family, geometry)
     return found

@@ -4,7 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast, get_args
 
-from epgate.subjects.declaration import BIAS, DISTRIBUTED, FORMED, ROUTERS, WEIGHT_ON_INPUT, Kind
+from epgate.subjects.declaration import (
+    BIAS,
+    DISTRIBUTED,
+    EXPERT_SCALE,
+    FORMED,
+    LOGIT_BIAS,
+    ROUTERS,
+    WEIGHT_ON_INPUT,
+    Kind,
+)
 
 DEFAULT_WORLDS = (8, 16)
 ROUTINGS = {
@@ -44,6 +53,7 @@ DRIVERS = {
     "wgrad": "wgrad",
     "redundant": "redundant",
     "router": "router",
+    "block": "block",
 }
 
 _TRANSPORT: tuple[Kind, ...] = ("transport",)
@@ -53,6 +63,7 @@ _EXPERTS: tuple[Kind, ...] = ("experts", "layer")
 _WGRAD: tuple[Kind, ...] = ("wgrad",)
 _REDUNDANT: tuple[Kind, ...] = ("redundant",)
 _ROUTER: tuple[Kind, ...] = ("router",)
+_BLOCK: tuple[Kind, ...] = ("block",)
 _EVEN, _SKEWED, _UNEVEN = ("balanced",), ("skewed",), ("uneven",)
 _Routings = tuple[str, ...] | None
 
@@ -75,6 +86,9 @@ GATES = [
     Gate("forward", _EXPERTS, "experts.forward", "Is each output the weighted sum of its token's own experts?"),
     Gate("choice", _ROUTER, "router.choice", "Is each choice a valid top-k, with the right weights?",
          (*_EVEN, "all-empty")),
+    Gate("choice", _BLOCK, "block.choice", "Does each token reach its own experts, with its own weights?", _EVEN),
+    Gate("forward", _BLOCK, "block.forward", "Is each output the scaled sum of its experts, plus the shared one?",
+         (*_EVEN, "hot-expert", "all-empty")),
     Gate("accumulation", _WGRAD, "wgrad.accumulation", "Does each expert's slice gain exactly its own gradient?",
          direction="backward"),
     Gate("plan", _REDUNDANT, "redundant.plan", "Are routes conserved, ranks balanced, and listed slots used?"),
@@ -93,6 +107,8 @@ GATES = [
          direction="backward"),
     Gate("gradients", _ROUTER, "router.gradients", "Is every gradient right, element by element?", _EVEN,
          direction="backward"),
+    Gate("gradients", _BLOCK, "block.gradients", "Is every gradient right, element by element?",
+         (*_EVEN, "hot-expert"), direction="backward"),
     Gate("main-grad", _EXPERTS, "experts.main_grad", "Is main_grad added to in FP32, and a transposed one refused?",
          _EVEN, direction="backward", feature="main-grad"),
     Gate("shard", ("experts",), "experts.shard", "Does a shard compute its own routes, and no foreign one?", _EVEN,
@@ -165,6 +181,8 @@ FEATURES: dict[str, tuple[Kind, ...]] = {
     **{gate.feature: gate.kinds for gate in GATES if gate.feature},
     **dict.fromkeys((BIAS, WEIGHT_ON_INPUT), tuple(kind for kind in get_args(Kind) if kind in FORMED)),
     "canonical-gradients": _SUMS,
+    LOGIT_BIAS: _BLOCK,
+    EXPERT_SCALE: _BLOCK,
     "cleanup-registry": ("transport", "redundant"),
 }
 

@@ -29,7 +29,7 @@ def footprint(kind: Kind, geometry: Geometry, world: int, device: str, backward:
     tensors = 2 * routes * geometry.hidden * _COPIES_OF_ROWS[backward]
     if kind == "router":  # its rows are logits
         tensors = 4 * geometry.max_tokens * geometry.experts * _COPIES_OF_ROWS[backward]
-    if kind in HOLDS_WEIGHTS:
+    if kind in (*HOLDS_WEIGHTS, "block"):
         each = 3 * geometry.hidden * geometry.intermediate
         tensors += geometry.experts // world * each * _BYTES_A_WEIGHT.get(kind, (2, 6))[backward]
         tensors += min(geometry.experts * each, max(each, _ORACLE_WEIGHTS[device])) * _ORACLE_BYTES_A_WEIGHT[backward]

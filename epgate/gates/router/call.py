@@ -18,6 +18,7 @@ from epgate.gates.router.diagnosis import explain_choice, explain_weights
 from epgate.oracles.router import Router
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_BF16_STEPS = 3  # given BF16 logits, a router may round its exponential, its sum and its division
 _TEMPORARIES = 8  # the oracle holds about this many FP64 tensors of a chunk's size
 
 
@@ -84,7 +85,7 @@ class RouterCall(Call[RouterBatch]):
     def _oracle(self, tokens: Ints, device: torch.device) -> Router:
         batch = self.batch
         narrow = self.given["logits"].dtype == torch.bfloat16
-        precision = replace(batch.precision, bf16=True) if narrow else batch.precision
+        precision = replace(batch.precision, bf16=_BF16_STEPS) if narrow else batch.precision
         return Router(self.geometry.router, rows_at(batch.x, tokens, device), batch.bias, precision)
 
     def _compare(self, tokens: Ints) -> bool:

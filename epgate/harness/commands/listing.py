@@ -36,6 +36,7 @@ def _applies_to(gate: Gate) -> str:
 def _subjects() -> list[tuple[str, str, str]]:
     from epgate.harness.provenance.spec import parse
     from epgate.harness.ranks.cluster import Cluster
+    from epgate.harness.ranks.messages import RECIPE_REFUSED
     from epgate.harness.run.probe import Probe
     from epgate.harness.run.request import DEFAULT_TOKENS, Request
     from epgate.harness.run.signing import scrubbed_environment
@@ -58,7 +59,7 @@ def _subjects() -> list[tuple[str, str, str]]:
             reasons = {
                 device: probe.obstacle(8, geometry, device) for device in declared.limits.devices or ("cpu", "cuda")
             }
-            able = [device for device, reason in reasons.items() if not reason]
+            able = [device for device, reason in reasons.items() if not reason or reason.startswith(RECIPE_REFUSED)]
             state = f"runs here on {' and '.join(able)}" if able else f"cannot run here: {next(iter(reasons.values()))}"
             rows.append((name, declared.kind, state))
     return rows

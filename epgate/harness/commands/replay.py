@@ -41,7 +41,8 @@ def replay(
     size = f"{count(len(tensors['ranks']), 'token')} on " if tensors else ""
     say(console, one_line(f'{spec.given}: {header.gate}, "{header.case.label}", {size}{count(header.world, "rank")}'))
     with closing(Cluster(scrubbed_environment())) as cluster:
-        probe = Probe(cluster, spec, request)
+        # A drop-in module is built for the saved geometry, as it is for a preset.
+        probe = Probe(cluster, spec, request, {} if header.kind == "block" else None)
         declared, geometry = probe.subject.declared, header.case.geometry
         if declared is None:
             result = CaseResult("failed", probe.subject.crash)

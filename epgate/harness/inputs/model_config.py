@@ -66,6 +66,11 @@ def shape_of(config: object) -> tuple[int, int, int, int]:
     return hidden, experts, top_k, intermediate
 
 
+def is_latent(fields: Fields) -> bool:
+    """Whether the experts work in another width than the router and the shared expert."""
+    return any(fields.get(name) not in (None, 0, fields.get("hidden_size")) for name in _LATENT)
+
+
 def family_of(fields: Fields, config: Fields) -> str:
     return str(fields.get("model_type") or config.get("model_type") or "").strip().lower()
 

@@ -2,14 +2,14 @@
 
 import difflib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs import families
 from epgate.harness.inputs.files import MIB, decode, parse_json, read_bytes, reading
-from epgate.harness.inputs.model_config import shape_of
+from epgate.harness.inputs.model_config import language_model, shape_of
 from epgate.harness.inputs.model_form import PLAIN, ModelForm, form_of
 from epgate.subjects.protocols import Activation, Geometry, RouterForm
 
@@ -25,6 +25,8 @@ class Model:
     top_k: int
     intermediate: int
     form: ModelForm = PLAIN
+    # The language model's part of config.json. A preset has none.
+    config: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -115,7 +117,8 @@ def read_model(text: str, base: Path | None = None) -> Model:
     with reading(config):
         fields: Any = parse_json(decode(read_bytes(config, MAX_CONFIG_BYTES)))
         hidden, experts, top_k, intermediate = shape_of(fields)
-        model = Model(config.name, hidden, experts, top_k, intermediate, form_of(fields, experts, intermediate))
+        form = form_of(fields, experts, intermediate)
+        model = Model(config.name, hidden, experts, top_k, intermediate, form, language_model(fields))
     if preset is not None and model.shape != preset.shape:
         raise UsageError(f"{text!r} names both a preset and {config}, and their shapes differ; write ./{text} for that")
     return replace(model, name=preset.name) if preset else model

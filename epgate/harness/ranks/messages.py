@@ -163,6 +163,7 @@ class GpuMemory(Reply):
 class LoadSubject(Order):
     spec: SubjectSpec
     options: dict[str, Any]
+    config: dict[str, Any] | None = None  # that a drop-in module is built from; None: the run has no model
 
 
 class SubjectLoaded(Reply):

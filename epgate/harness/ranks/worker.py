@@ -23,6 +23,7 @@ from epgate.harness.ranks.channel import Channel, Closed
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.ranks.stacks import trace_of
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
+from epgate.subjects.drop_in.block import as_block, is_drop_in
 from epgate.subjects.protocols import REFUSALS
 
 _MOST_MISMATCHES = 3
@@ -72,6 +73,8 @@ class Worker:
         self.options = order.options
         try:
             self.subject_class: Any = load(order.spec)
+            if is_drop_in(self.subject_class):
+                self.subject_class = _drop_in(self.subject_class, order.config)
             self.declared = declaration_of(self.subject_class, self.options)
         except UsageError as error:
             return m.SubjectLoaded(interruption=m.Interruption(cause="bad_subject", error=str(error)))
@@ -175,6 +178,15 @@ class Worker:
         if (now := time.monotonic()) - self._last_round >= _ROUND_REPORT_SECONDS:
             self._last_round = now
             self.channel.send(m.RoundDone())
+
+
+def _drop_in(module: type, config: dict[str, Any] | None) -> type:
+    if config is None:
+        raise UsageError(
+            f"{module.__name__} is a module with no `kind`. If it stands in for transformers' MoE block, "
+            'give `run` the --model to build it for. Otherwise add a kind, as in kind = "experts".'
+        )
+    return as_block(module, config)
 
 
 def _raised(error: SubjectError) -> m.Interruption:

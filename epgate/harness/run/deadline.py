@@ -18,7 +18,7 @@ def work_seconds(kind: Kind, geometry: Geometry, world: int, device: str) -> flo
     """A generous estimate of the time that a correct subject and its checks need for one case."""
     routed = world * geometry.max_tokens * geometry.top_k * geometry.hidden
     seconds = routed / _ROUTED_ELEMENTS
-    if kind in HOLDS_WEIGHTS:
+    if kind in (*HOLDS_WEIGHTS, "block"):
         weights = 3 * geometry.experts * geometry.hidden * geometry.intermediate
         seconds += weights / _WEIGHT_ELEMENTS + 3 * routed * geometry.intermediate / _MULTIPLICATIONS
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
 from epgate.gates.core.host_memory import free_host_memory
-from epgate.gates.router.recipes import impossible
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import DEFAULT_MODEL, read_model
 from epgate.harness.provenance.spec import parse
@@ -25,7 +24,7 @@ from epgate.harness.run.forms import in_each_form, not_the_models, unmeasurable
 from epgate.harness.run.memory import Memory, Node
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.probe import Probe
-from epgate.harness.run.recipes import recipes
+from epgate.harness.run.recipes import missing_parts, recipes, unfollowable
 from epgate.harness.run.request import Request
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Declaration
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry, round_up
@@ -79,7 +78,7 @@ class Planner:
         request, plans = self.request, []
         importlib.import_module("torch")  # listing cases needs it, and the host is busy importing it too
         for spec in self.specs:
-            found = self._plan_subject(Probe(cluster, spec, request))
+            found = self._plan_subject(Probe(cluster, spec, request, self.model.config if self.model else None))
             if not found and request.subjects:
                 raise UsageError(f"None of the chosen gates and routings apply to {spec.given}; `list` shows which do.")
             plans += found
@@ -162,10 +161,12 @@ class Planner:
         device, name = self.request.device, self.model.name if self.model else None
         node = Node(device, free_host_memory(), probe.free_gpu_memory)
         for tokens in self.sizes:
-            for geometry, family in recipes(declared, self.geometry(1, tokens), self.model).items():
+            for geometry, family in recipes(declared, self.geometry(1, tokens), self.model, self.request).items():
                 plan = SettingPlan(probe.subject, 1, False, geometry, name, family=family)
+                notes = not_the_models(geometry, declared, self.model), missing_parts(declared, self.model)
+                plan = replace(plan, form_note="; ".join(filter(None, notes)) or None)
                 skip = (
-                    impossible(geometry)
+                    unfollowable(geometry, declared, self.model)
                     or declared.limits.excludes(geometry, None, device)
                     or probe.obstacle(1, geometry)
                 )

@@ -30,10 +30,11 @@ class SubjectInfo:
     backend: str | None = None
     load_seconds: float = 0.0
     seen: list[Any] = field(default_factory=list)
+    config: dict[str, Any] | None = None  # the model's
 
     @property
     def load_order(self) -> m.LoadSubject:
-        return m.LoadSubject(spec=self.spec, options=self.request.options)
+        return m.LoadSubject(spec=self.spec, options=self.request.options, config=self.config)
 
     @property
     def import_deadline(self) -> float:
@@ -43,12 +44,14 @@ class SubjectInfo:
 class Probe:
     """The process in which the subject is loaded. It lives until the cluster starts other ranks."""
 
-    def __init__(self, cluster: Cluster, spec: SubjectSpec, request: Request) -> None:
+    def __init__(
+        self, cluster: Cluster, spec: SubjectSpec, request: Request, config: dict[str, Any] | None = None
+    ) -> None:
         self._pool = RankPool(cluster, 1, request.compile_timeout)
         machine = self._pool.ask(m.DescribeMachine(device=request.device), m.Machine, START_SECONDS)
         if not machine.clean:
             raise CannotMeasure(f"no rank could start: {breakdown(machine)}")
-        self.subject = subject = SubjectInfo(spec, request, machine.by_rank[0].environment)
+        self.subject = subject = SubjectInfo(spec, request, machine.by_rank[0].environment, config=config)
         replies = self._pool.ask(subject.load_order, m.SubjectLoaded, subject.import_deadline)
         reply = replies.by_rank.get(0, m.SubjectLoaded())
         subject.seen, subject.load_seconds = reply.seen, replies.seconds

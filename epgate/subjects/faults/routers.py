@@ -68,7 +68,7 @@ class PlainRouter:
 class LowestIdWins(PlainRouter):
     """Works in FP64, gives a tie to the lowest id, and guards no sum against zero."""
 
-    limits: dict[str, object] = {}
+    limits: dict[str, object] = {"max_tokens": 1030}
 
     def score(self, logits: Tensor) -> Tensor:
         return super().score(logits.double()).float()
