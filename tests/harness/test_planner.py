@@ -10,6 +10,7 @@ from epgate.gates.core.case import RoutingSample
 from epgate.gates.core.footprint import footprint
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.harness.errors import UsageError
+from epgate.harness.inputs.models import PRESETS
 from epgate.harness.run import planner, shares
 from epgate.harness.run.deadline import default_deadline
 from epgate.harness.run.memory import Node
@@ -74,7 +75,7 @@ def test_a_model_that_fits_runs_whole_and_one_that_does_not_as_a_share(plan):
     assert part.share > 1 and part.memory.host < whole.memory.host
     assert f"tested {experts} of 256 experts: one rank's share at world {part.share}" in part.modes[0].notes
     assert max(case.geometry.experts for case in part.modes[0].cases) == experts
-    described = view.as_json([part])
+    described = view.as_json([part], PRESETS["deepseek-v3"].form)
     assert (described["geometry"]["experts"], described["jobs"][0]["geometry"]["experts"]) == (256, experts)
     with pytest.raises(UsageError, match="GiB of memory"):
         plan("experts", host=whole.memory.host - 1, share=1, **request)
