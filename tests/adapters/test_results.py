@@ -1,4 +1,4 @@
-"""docs/third-party.md's tables against the real libraries. `.ci/adapters` installs those, and turns this on."""
+"""The results page's third-party tables against the real libraries. `.ci/adapters` installs those, and turns this on."""
 
 import json
 import os
@@ -13,17 +13,17 @@ pytestmark = pytest.mark.skipif("EPGATE_THIRD_PARTY" not in os.environ, reason="
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-PAGE = (ROOT / "docs/third-party.md").read_text()
+PAGE = (ROOT / "docs/results.md").read_text()
 
 
 def table(heading):
     """The first table under a heading, as {first cell: {column: cell}}."""
-    lines = re.search(rf"^## {heading}\n.*?((?:^\|[^\n]*\n)+)", PAGE, re.MULTILINE | re.DOTALL)[1].splitlines()
+    lines = re.search(rf"^### {heading}\n.*?((?:^\|[^\n]*\n)+)", PAGE, re.MULTILINE | re.DOTALL)[1].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.replace("`", "").split("|")[1:-1]] for line in lines)
     return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
 
-RESULTS = table("Results")
+RESULTS = table("Verdicts")
 
 
 def epgate(*arguments):

@@ -65,9 +65,7 @@ def _after_a_lag(call: Call[Any]) -> None:
 
 def _may_train(instance: Instance, batch: Batch) -> bool:
     """Whether experts can take gradients with no route is for `gradients` to ask, under routings that say so."""
-    routes = batch.routes
-    busy = all((routes.ids[routes.span(rank)] >= 0).any() for rank in range(instance.world))
-    return busy or not instance.driver.has_experts
+    return not instance.driver.backward_in_own_gate or batch.routes.every_rank_sends()
 
 
 def _play(call: Call[Any], step: int) -> None:
@@ -103,10 +101,8 @@ def run(context: RankContext) -> None:
             batch = batch.take(np.zeros(0, np.int64), 0 * batch.routes.counts)
         if step % 23 == 11:  # the two must share no state
             play(second, next(batch.variants()), wants=False, refilled=False)
-        # Experts that lose their graph on an idle rank fail `gradients`, under the routing that is to blame.
-        wants = step % 11 in (9, 10) and (not instance.driver.backward_in_own_gate or batch.routes.every_rank_sends())
         # Two turns in three refill the same tensors. The third frees and allocates them.
-        play(instance, batch, wants=wants, refilled=turn % 3 < 2)
+        play(instance, batch, wants=step % 11 in (9, 10), refilled=turn % 3 < 2)
         if len(pending) >= UNJUDGED_ROUNDS or step == rounds:
             for call in pending:
                 call.judge()
