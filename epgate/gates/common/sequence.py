@@ -65,7 +65,7 @@ def _after_a_lag(call: Call[Any]) -> None:
 
 def _may_train(instance: Instance, batch: Batch) -> bool:
     """Whether experts can take gradients with no route is for `gradients` to ask, under routings that say so."""
-    return not instance.driver.backward_in_own_gate or batch.routes.every_rank_sends()
+    return not instance.driver.has_experts or batch.routes.every_rank_sends()
 
 
 def _play(call: Call[Any], step: int) -> None:
