@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -18,12 +19,13 @@ from epgate.harness.commands.verify import verify
 from epgate.harness.errors import UsageError
 from epgate.harness.provenance.code import bind
 from epgate.harness.provenance.digests import sha256_of
+from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.interposer import preloading
 from epgate.harness.provenance.spec import parse
 from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.run.signing import open_signer
 from epgate.receipts import keys
-from epgate.receipts.schema import Receipt
+from epgate.receipts.schema import Code, Receipt
 
 GEOMETRY = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
 SETTING = {"device": "cpu", "backend": "gloo", "topology": "cpu-processes", "geometry": GEOMETRY}
@@ -158,3 +160,43 @@ def trace(tmp_path, repository):
         return value, seen, spec
 
     return trace
+
+
+@dataclass
+class Measured:
+    code: Code
+    receipt: Receipt
+    folder: Path
+
+    def evidence(self, **how):
+        return Checkout(parse("s.py:S", self.folder), **how).evidence("", self.receipt)
+
+    def stale(self):
+        return self.evidence().stale
+
+    def refusal(self, ignored=()):
+        return self.evidence(running=Running(ignored_variables=ignored)).stale
+
+    def unbound(self, reason):
+        return next((item.names for item in self.code.unbound if item.reason == reason), ())
+
+    def copied(self, *without):
+        to = self.folder.parent / "other/checkout"
+        return Measured(
+            self.code, self.receipt, shutil.copytree(self.folder, to, ignore=shutil.ignore_patterns(*without))
+        )
+
+
+@pytest.fixture
+def measure(project, write, trace, tmp_path):
+    """A subject in work/ whose one method has this body."""
+
+    def measure(body, top="", **how):
+        lines = "".join(f"        {line}\n" for line in body.split("\n"))
+        header = "import ctypes, json, os, subprocess, sys\nfrom pathlib import Path\nHERE = Path(__file__).parent\n"
+        write({"work/s.py": f"{header}{top}\nclass S:\n    def work(self):\n{lines}"})
+        _, seen, _ = trace("work/s.py:S", **how)
+        code = bind(parse("s.py:S", tmp_path / "work"), seen)
+        return Measured(code, project.receipt(subject={"code": code}), tmp_path / "work")
+
+    return measure

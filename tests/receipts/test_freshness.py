@@ -5,62 +5,17 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from epgate.harness.provenance import digests, naming
-from epgate.harness.provenance.code import CodeChanged, bind
+from epgate.harness.provenance.code import CodeChanged
 from epgate.harness.provenance.events import LeftOut
-from epgate.harness.provenance.freshness import Checkout, Running
-from epgate.harness.provenance.spec import parse
-from epgate.receipts.schema import Code, Receipt
 
 needs_cc = pytest.mark.skipif(shutil.which("cc") is None or sys.platform != "linux", reason="needs cc on Linux")
 READS_IN_C = """#include <stdio.h>
 #include <stdlib.h>
 int f(const char *path, const char *name) { return fgetc(fopen(path, "r")) + !!getenv(name); }"""
-
-
-@dataclass
-class Measured:
-    code: Code
-    receipt: Receipt
-    folder: Path
-
-    def evidence(self, **how):
-        return Checkout(parse("s.py:S", self.folder), **how).evidence("", self.receipt)
-
-    def stale(self):
-        return self.evidence().stale
-
-    def refusal(self, ignored=()):
-        return self.evidence(running=Running(ignored_variables=ignored)).stale
-
-    def unbound(self, reason):
-        return next((item.names for item in self.code.unbound if item.reason == reason), ())
-
-    def copied(self, *without):
-        to = self.folder.parent / "other/checkout"
-        return Measured(
-            self.code, self.receipt, shutil.copytree(self.folder, to, ignore=shutil.ignore_patterns(*without))
-        )
-
-
-@pytest.fixture
-def measure(project, write, trace, tmp_path):
-    """A subject in work/ whose one method has this body."""
-
-    def measure(body, top="", **how):
-        lines = "".join(f"        {line}\n" for line in body.split("\n"))
-        header = "import ctypes, json, os, subprocess, sys\nfrom pathlib import Path\nHERE = Path(__file__).parent\n"
-        write({"work/s.py": f"{header}{top}\nclass S:\n    def work(self):\n{lines}"})
-        _, seen, _ = trace("work/s.py:S", **how)
-        code = bind(parse("s.py:S", tmp_path / "work"), seen)
-        return Measured(code, project.receipt(subject={"code": code}), tmp_path / "work")
-
-    return measure
 
 
 def compile_(source, target):

@@ -127,7 +127,8 @@ class _Intent:
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
         receipt_files = read_receipts(folders, list(policy.trusted.values()))
         running = Running(self.subject, policy.policy.ignore_variables)
-        evidence = judging.gather(Checkout(self.spec, policy.policy.accept_suites, running=running), receipt_files)
+        checkout = Checkout(self.spec, policy.policy.accept_suites, running=running, options=self.options)
+        evidence = judging.gather(checkout, receipt_files)
         kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
         here = self.here
         if kinds and kinds.isdisjoint(DISTRIBUTED):  # it runs in one process, whatever surrounds it

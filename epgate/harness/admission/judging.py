@@ -22,7 +22,7 @@ def decide(policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = 
     """Judge every requirement of the policy. The files must have been read with the policy's keys."""
     assessments = []
     for rule in policy.policy.require:
-        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root)
+        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root, options=rule.options)
         evidence = gather(checkout, receipt_files)
         assessments += [find(requirement, evidence) for requirement in policy.requirements(rule)]
     return Decision(tuple(assessments), tuple(receipt_files.rejected))

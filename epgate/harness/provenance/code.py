@@ -8,19 +8,22 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from epgate.harness.provenance import products
+from epgate.harness.provenance import products, sources
 from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.events import LeftOut, LibraryUse, Mark, Use
 from epgate.harness.provenance.libraries import Installations
-from epgate.harness.provenance.naming import FileNaming, is_system
-from epgate.harness.provenance.places import find_module, home, module_files, site_of
+from epgate.harness.provenance.naming import PATTERN, FileNaming, fixed_place, is_system, matching
+from epgate.harness.provenance.places import PACKAGE, find_module, home, module_files, site_of
 from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import Code, FileCheck, Library, Listing, Place, SourceFile, Unbound, Variable
 
 _BOOKKEEPING = re.compile(r"\.ninja_\w+|build\.ninja|lock|.*\.so\.lock")
 _COMPILER = re.compile(r"(.+)/bin/([\w-]+-)?(gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
+_QUOTED_PATH = re.compile(rb"""(?:["']|[=:] *|-I)(/[^\s"'{}$*]+)""")
 _MOST_NAMES = 24
+_MOST_MATCHES = 1000
+_LARGEST_TEXT = 1 << 20
 
 
 class CodeChanged(RuntimeError):
@@ -52,6 +55,7 @@ class _Binding:
             for folder in (*compilers, *toolkits)
             if folder != "/usr/local" and not self._naming.folder.is_relative_to(folder)
         ]
+        self._relative = {event[0]: event[1] for event in self._events["relative"]}
         self._bound: dict[str, list[SourceFile]] = {}
         self._inputs: dict[str, str] = {}  # the files that a product of this run may have been made from
 
@@ -79,6 +83,8 @@ class _Binding:
         libraries = self._libraries()
         self._remember_products()
         files = {file for files in self._bound.values() for file in files}
+        files |= {*self._through_links(), *self._spelt_out()}
+        self._name_unimported(uses)
         asked = {name for folder, name in self._events["lookup"] if not folder} - sys.stdlib_module_names
         asked -= {use.module for some in uses.values() for use in some}
         asked -= {module.partition(".")[0] for library in libraries for module in library.modules}
@@ -93,7 +99,7 @@ class _Binding:
             absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
             present=_ordered(self._present(uses)),
             missing=_ordered(self._missing()),
-            listings=tuple(self._listings()),
+            listings=(*self._listings(), *self._matches()),
             variables=tuple(self._variables()),
             unbound=tuple(_unbound(reason, names) for reason, names in sorted(self._unbound.items())),
         )
@@ -166,6 +172,50 @@ class _Binding:
         if not self._bound[best.path]:
             self._unbound[LeftOut.WRITTEN].add(path.name)
 
+    def _compared(self) -> Iterator[tuple[Path, SourceFile]]:
+        return ((Path(name), file) for name, files in self._bound.items() for file in files if file.check != "guard")
+
+    def _through_links(self) -> Iterator[SourceFile]:
+        """A file that it reached by resolving a link is bound by the link's name too, which may be retargeted."""
+        for (name,) in self._events["link"]:
+            target = os.path.realpath(name)
+            if name in self._made or self._naming.folder.is_relative_to(target):
+                continue
+            for path, file in self._compared():
+                if path.is_relative_to(target) and str(other := name / path.relative_to(target)) not in self._bound:
+                    inside = self._naming.in_project(other)
+                    place = self._naming.place(Use("file", str(other), "")) if inside else fixed_place(other)
+                    yield _copy(file, place, file.check if inside and file.origin == "subject" else "if-present")
+
+    def _spelt_out(self) -> Iterator[SourceFile]:
+        """A file of the project whose absolute path a bound file holds is read there from any other checkout too."""
+        texts = {self._spec.file, *(str(path) for path, file in self._compared() if file.check == "always")}
+        small = (name for name in texts if os.path.isfile(name) and os.path.getsize(name) <= _LARGEST_TEXT)
+        spelt = {
+            Path(os.fsdecode(found))
+            for text in map(sources.content, small)
+            if b"\0" not in text  # a binary holds the paths of its sources, and does not read them
+            for found in _QUOTED_PATH.findall(text)
+        }
+        spelt = set(filter(self._naming.in_project, spelt))
+        for path, file in self._compared():
+            if file.origin == "subject" and not spelt.isdisjoint((path, *path.parents)):
+                yield _copy(file, fixed_place(path), "if-present")
+
+    def _name_unimported(self, used: Collection[str]) -> None:
+        """An import in a branch that no case took."""
+        for name, module in {(event[0], event[2]) for event in self._events["module"] if len(event) > 2}:
+            path = Path(name)
+            if name != self._spec.file and not self._naming.in_project(path):
+                continue
+            package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+            top = path.parents[min(package.count(".") + bool(package), len(path.parents) - 1)]
+            folders = list(dict.fromkeys(map(str, (self._naming.folder, top, self._spec.base))))
+            for imported in sources.imports(sources.content(name), package):
+                found = find_module(imported.removeprefix("_subject_package."), folders)
+                if found and str(found) not in used and str(found) != self._spec.file and home(str(found)) == "local":
+                    self._unbound[LeftOut.NOT_IMPORTED].add(imported.removeprefix("_subject_package."))
+
     def _remember_products(self) -> None:
         for (name,) in self._events["made"]:
             kept = any(file.check != "guard" for file in self._bound.get(name, ()))
@@ -218,20 +268,73 @@ class _Binding:
         """That such a file exists may be all that the subject asks."""
         for (name,) in self._events["present"]:
             path, digest = Path(name), sha256_if_there(name)
-            if name in used or name in self._made or name == self._spec.file or self._naming.in_cache(path):
+            if name in used or name in self._made or name == self._spec.file:
                 continue
-            if self._naming.in_project(path) and digest and products.inputs_of(name, digest) is None:
+            lasting = self._naming.in_project(path) and not self._naming.in_cache(path)
+            if lasting and digest and products.inputs_of(name, digest) is None:
                 yield self._naming.place(Use("file", name, ""))
+                yield from self._way(name) if name in self._relative else ()
+            else:
+                self._unbound[LeftOut.PROBED].add(path.name)
+
+    def _way(self, name: str) -> Iterator[Place]:
+        if place := self._naming.way(Path(name), self._relative.get(name, "")):
+            yield place.model_copy(update={"path": _text(place.path)})
 
     def _missing(self) -> Iterator[Place]:
         for (name,) in self._events["missing"]:
             path, installed = Path(name), home(name) == "library"
-            passing = name in self._made or self._naming.in_cache(path) or self._naming.is_temporary(path)
-            if not (
-                passing or os.path.lexists(name) or is_system(name, self._spec.file) or self._naming.keyed_cache(path)
-            ):
+            if name in self._made or os.path.lexists(name) or self._naming.keyed_cache(path):
+                continue
+            if self._is_passing(path):
+                self._unbound[LeftOut.PROBED].add(path.name)
+            else:
+                yield from self._way(name)
                 place = self._naming.place(Use("file", name, "", marks=Mark.INSTALLED if installed else ""))
                 yield place.model_copy(update={"path": _text(place.path)})
+
+    def _is_passing(self, path: Path) -> bool:
+        """Whether it lies where files come and go, or differ between machines."""
+        naming = self._naming
+        cached = naming.in_cache(path) or naming.keyed_cache(path) is not None
+        return cached or naming.is_temporary(path) or is_system(str(path), self._spec.file)
+
+    def _matches(self) -> Iterator[Listing]:
+        """What each pattern matched. A folder that was listed without one is taken to want what it gave."""
+        patterns = {(Path(folder), pattern) for folder, pattern in self._events["matched"]}
+        read = [path for path, file in self._compared() if file.check == "always"]
+        for folder in {Path(name) for (name,) in {*self._events["listed"]} - {*self._events["searched"]}}:
+            if any(folder == top or ("/" in pattern and top in folder.parents) for top, pattern in patterns):
+                continue
+            if not matching(folder, "*"):
+                patterns.add((folder, "*"))
+                continue
+            self._unbound[LeftOut.LISTED].add(folder.name)
+            if not self._naming.in_project(folder):
+                patterns |= {(folder, f"*{path.suffix}") for path in read if path.parent == folder and path.suffix}
+            if any(folder in path.parent.parents for path in read):
+                patterns.add((folder, "*/"))
+        for folder, pattern in sorted(patterns):
+            names = None if self._is_passing(folder / "_") else matching(folder, pattern)
+            # Logs and receipts gather beside the subject.
+            beside = pattern.strip("*/") == "" and self._naming.folder.is_relative_to(folder)
+            if names is None or beside or len(names) > _MOST_MATCHES or any(self._is_made(folder / n) for n in names):
+                self._unbound[LeftOut.LISTED].add(folder.name)
+                continue
+            inside = self._naming.in_project(folder) or folder.is_relative_to(PACKAGE)
+            place = self._naming.place(Use("file", str(folder), ""))
+            for each in dict.fromkeys((place, place if inside else fixed_place(folder), *self._way(str(folder)))):
+                path = _text(f"{each.path}{PATTERN}{pattern}")
+                yield Listing(origin=each.origin, path=path, names=tuple(map(_text, names)))
+
+    def _is_made(self, path: Path) -> bool:
+        """By this run or an earlier one, or for this machine, so that another checkout need not have it."""
+        name = str(path)
+        if name in self._made or any(made.startswith(name + os.sep) for made in self._made):
+            return True
+        if name in self._bound:
+            return any(file.check == "guard" for file in self._bound[name])
+        return (digest := sha256_if_there(name)) is not None and products.inputs_of(name, digest) is not None
 
     def _listings(self) -> Iterator[Listing]:
         """Only names like those of the files that it then read, since a folder also holds logs and receipts."""
@@ -253,6 +356,10 @@ class _Binding:
                     values[name].append(value[0] if value else None)
         for name, (given, *others) in sorted(values.items()):
             yield Variable(name=name, value=given, set_to=tuple(dict.fromkeys(v for v in others if v != given)))
+
+
+def _copy(file: SourceFile, place: Place, check: FileCheck) -> SourceFile:
+    return SourceFile(origin=place.origin, path=_text(place.path), sha256=file.sha256, check=check)
 
 
 def _is_intermediate(path: Path) -> bool:

@@ -8,6 +8,10 @@
 | `made PATH` | Wrote this file |
 | `present PATH`, `missing PATH` | Asked whether a file exists |
 | `listed FOLDER` | Listed a folder |
+| `searched FOLDER` | Listed it to find the metadata of installed packages |
+| `matched FOLDER PATTERN` | Asked for the names in a folder that match a pattern |
+| `relative PATH NAME` | Asked about this file or folder by a name relative to the run's working directory |
+| `link PATH` | Asked where this symbolic link points |
 | `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
 | `started PATH` | Ran this program |
 | `variable NAME [VALUE]` | Asked for a variable, with its recorded value when the run began |
@@ -88,3 +92,8 @@ class LeftOut(StrEnum):
     UNTRACED = "what these programs read"
     NATIVE = "files and variables read by native code and by programs, for want of"
     NETWORK = "what it received over"
+    LISTED = "other names in the folders that it listed"
+    PROBED = "whether these files exist"
+    NOT_IMPORTED = "modules that its source names and that no case imported"
+    START_UP = "what Python ran at start-up"
+    UNSEEN = "files that were not opened, but only looked for by"

@@ -1,5 +1,6 @@
 """Runs in a rank, and notes the files that the subject reads, writes, maps and asks about."""
 
+import glob
 import os
 import re
 import sys
@@ -37,6 +38,9 @@ class FileTracer:
 
     def subject_loads(self) -> None:
         self._preloaded = [path for path in self._linker.new() if interposer.NAME not in path]
+        self._journal.note("unbound", LeftOut.UNSEEN, "stat, access, a started program or a listing in native code")
+        for name in sys.modules.keys() & {"sitecustomize", "usercustomize"}:
+            self._journal.note("unbound", LeftOut.START_UP, name)
 
     def use(self, name: str, *marks: Mark, module: str = "", state: tuple[int, ...] = (), relative: str = "") -> None:
         path = sources.source_of(absolute(name))
@@ -100,8 +104,36 @@ class FileTracer:
             self._opened(os.fsdecode(path))
 
     def on_list(self, folder: Any) -> None:
-        if not isinstance(folder, int) and not is_within("_fill_cache") and first_outside_stdlib() in self._who.read:
-            self._journal.note("listed", absolute(os.fsdecode(folder or ".")))
+        if isinstance(folder, int) or is_within("_fill_cache"):
+            return
+        name, asker = os.fsdecode(folder or "."), first_outside_stdlib()
+        if asker in self._who.read:
+            self._asked("listed", name)
+            if is_within("children"):  # of importlib.metadata, which lists every folder on the import path
+                self._asked("searched", name)
+        elif self._who.is_bound(asker) and home(path := absolute(name)) == "local" and path not in sys.path:
+            self._journal.note("unbound", LeftOut.LISTED, os.path.basename(path))
+
+    def on_glob(self, pattern: Any, recursive: bool, root: Any, descriptor: Any) -> None:
+        pattern = os.fsdecode(pattern)
+        self.on_path_glob(root or ".", pattern if recursive else pattern.replace("**", "*"))
+
+    def on_path_rglob(self, folder: Any, pattern: Any) -> None:
+        self.on_path_glob(folder, f"**/{pattern}")
+
+    def on_path_glob(self, folder: Any, pattern: Any) -> None:
+        """Only the pattern tells what a folder with no match yet could gain."""
+        parts = Path(pattern).parts
+        fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
+        top, asker = os.path.join(os.fsdecode(folder), *parts[:fixed]), first_outside_stdlib()
+        if parts and self._who.is_bound(asker) and home(absolute(top)) == "local":
+            self._asked("matched", top, "/".join(parts[fixed:]))
+
+    def _asked(self, kind: str, name: str, *more: str) -> None:
+        if self._is_input(path := absolute(name)):
+            self._journal.note(kind, path, *more)
+            if not os.path.isabs(name) and os.getcwd() == self.working_directory:
+                self._journal.note("relative", path, name)
 
     def on_rename(self, old: Any, new: Any, *folders: Any) -> None:
         self.wrote(os.fsdecode(new))
@@ -125,26 +157,36 @@ class FileTracer:
         """Asking whether a file exists raises no audit event."""
         compiling = compiling_test()
 
-        def watched(probe: Callable[..., bool], name: str) -> Callable[..., bool]:
-            def asking(path: Any, *more: Any, **named: Any) -> bool:
+        def watched(owner: Any, name: str, note: Callable[[Any], None]) -> Callable[..., Any]:
+            probe = getattr(owner, name)
+
+            def asking(path: Any, *more: Any, **named: Any) -> Any:
                 if not compiling() and self._who.for_subject():
                     with self._who.unobserved(), suppress(OSError, ValueError):
-                        self._on_probe(path)
+                        note(path)
                 return probe(path, *more, **named)
 
-            asking.__module__, asking.__qualname__ = os.path.__name__, name  # as pickle looks it up
+            asking.__module__ = (os if owner is os else os.path).__name__  # as pickle looks it up
+            asking.__qualname__ = name
             return asking
 
-        for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
-            setattr(owner, name, watched(getattr(owner, name), name))
+        for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+            for name in names:
+                setattr(owner, name, watched(owner, name, self._on_probe))
+        os.readlink = watched(os, "readlink", self._on_readlink)
+
+    def _on_readlink(self, path: Any) -> None:
+        """`resolve` and `realpath` come here. The subject then opens the target, and never the link."""
+        if self._who.is_bound(first_outside_stdlib()) and os.path.islink(path):
+            self._asked("link", os.fsdecode(path))
 
     def _on_probe(self, path: Any) -> None:
         if isinstance(path, str | bytes | os.PathLike) and (asker := caller()) and self._who.is_bound(asker):
             name = os.fsdecode(path)
             if not os.path.lexists(name):
-                self._missing(name)
-            elif asker in self._who.read and os.path.isfile(name) and self._is_input(absolute(name)):
-                self._journal.note("present", absolute(name))
+                self.missing(name)
+            elif asker in self._who.read and os.path.isfile(name):
+                self._asked("present", name)
 
     def _is_input(self, path: str) -> bool:
         """False for the kernel's files, git's, and those in which the harness's ranks meet."""
@@ -155,12 +197,12 @@ class FileTracer:
         if os.path.lexists(name):
             self.use(name, relative="" if os.path.isabs(name) or os.getcwd() != self.working_directory else name)
         elif self._who.is_bound(first_outside_stdlib()):
-            self._missing(name)
+            self.missing(name)
 
-    def _missing(self, name: str) -> None:
+    def missing(self, name: str) -> None:
         path = absolute(name)
-        if self._is_input(path) and (home(path) == "local" or package_of(path) in self._who.packages):
-            self._journal.note("missing", path)
+        if home(path) == "local" or package_of(path) in self._who.packages:
+            self._asked("missing", name)
 
     def _digest(
         self, path: str, marks: tuple[Mark, ...], module: str = "", state: tuple[int, ...] = (), relative: str = ""

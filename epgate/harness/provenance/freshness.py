@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from epgate.harness.provenance.digests import image_sha256, sha256_if_there
 from epgate.harness.provenance.library_copies import LibraryCopies
 from epgate.harness.provenance.linker import Linker, replaced_objects
 from epgate.harness.provenance.loaded import LoadedCode
-from epgate.harness.provenance.naming import reveal
+from epgate.harness.provenance.naming import PATTERN, WAY, matching, reveal
+from epgate.harness.provenance.option_paths import absolute_paths, named_copies
 from epgate.harness.provenance.places import PACKAGE, find_module, home, module_files
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.provenance.suite import suite_digest
+from epgate.receipts.options import same_options
 from epgate.receipts.requirement import Evidence
-from epgate.receipts.schema import Code, Place, Receipt, SourceFile
+from epgate.receipts.schema import Code, Listing, Place, Receipt, SourceFile
 from epgate.subjects.registry import BUILT_IN
 
 
@@ -47,7 +49,9 @@ class Checkout:
         *,
         root: Path | None = None,
         running: Running | None = None,
+        options: Mapping[str, object] | None = None,
     ) -> None:
+        self._options = options or {}
         self._spec, self._root, self._running = spec, root, running
         # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
         self._package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
@@ -57,7 +61,7 @@ class Checkout:
             self._own = self._package / self._own.relative_to(PACKAGE)
         self._suites = {suite_digest(), *suites}
         self._entries = self._import_path()
-        self._compared: dict[int, tuple[Code, _Comparison]] = {}  # by identity, which is cheap
+        self._compared: dict[tuple[int, bool], tuple[Code, _Comparison]] = {}  # by identity, which is cheap
         self._digest = functools.cache(sha256_if_there)
         self._objects = Linker().new()
         self._libraries = LibraryCopies(self._own.parent, self._entries, self._objects, running=running is not None)
@@ -71,9 +75,10 @@ class Checkout:
 
     def evidence(self, source: str, receipt: Receipt) -> Evidence:
         code = receipt.subject.code
-        if id(code) not in self._compared:
-            self._compared[id(code)] = code, self._comparison(code)
-        _, found = self._compared[id(code)]
+        given = same_options(receipt.subject.options, self._options)
+        if (key := (id(code), given)) not in self._compared:
+            self._compared[key] = code, self._comparison(code, self._options if given else {})
+        _, found = self._compared[key]
         stale = found.stale
         if stale is None and receipt.suite not in self._suites:
             stale = f"it was measured by another version of the gates (suite {receipt.suite})"
@@ -95,12 +100,14 @@ class Checkout:
         spec = self._spec
         return [spec.base, *entries] if spec.module else [str(self._own.parent), *entries, spec.base]
 
-    def _comparison(self, code: Code) -> _Comparison:
+    def _comparison(self, code: Code, options: Mapping[str, object]) -> _Comparison:
         found = _Comparison()
-        found.stale = next(self._differences(code, found.unchecked, found.doubts), None)
+        found.stale = next(self._differences(code, options, found.unchecked, found.doubts), None)
         return found
 
-    def _differences(self, code: Code, unchecked: list[str], doubts: list[str]) -> Iterator[str]:
+    def _differences(
+        self, code: Code, options: Mapping[str, object], unchecked: list[str], doubts: list[str]
+    ) -> Iterator[str]:
         own, *others = code.files
         if code.entry != self._spec.entry or self._digest(self._own) != own.sha256:
             yield f"{self._own.name} has changed"
@@ -118,6 +125,7 @@ class Checkout:
                     )
             else:
                 yield f"{_shown(file)} {'is not on the import path' if file.origin == 'path' else 'is gone'}"
+        yield from self._option_differences(code, options, located, unchecked, doubts)
         yield from self._new_files(code, located)
         yield from self._libraries.differences(code.libraries, unchecked)
         built = [file for file in others if file.check == "guard"]
@@ -143,32 +151,67 @@ class Checkout:
             if imported and self._digest(imported) != file.sha256:
                 yield f"{file.module} would be imported from another copy than {_shown(file)}"
 
+    def _option_differences(
+        self,
+        code: Code,
+        options: Mapping[str, object],
+        located: Collection[Path],
+        unchecked: list[str],
+        doubts: list[str],
+    ) -> Iterator[str]:
+        named = named_copies(options, code.files[1:], self._own)
+        for path in sorted(named.keys() - {*located, *map(self._at, code.missing if named else ())}):
+            shown = f"the copy of {named[path].path} that an option names"
+            if self._digest(path) is not None:
+                if self._digest(path) != named[path].sha256:
+                    yield f"{shown} has changed"
+            elif not self._running:
+                unchecked.append(f"{shown} is not here, so it was not checked here")
+            elif path in absolute_paths(options):
+                yield f"{shown} is gone"
+            else:  # the option's folder may only share its name with one of the project's
+                doubts.append(f"{shown.replace('the', 'The', 1)} is not here")
+
     def _new_files(self, code: Code, located: Collection[Path]) -> Iterator[str]:
         for place in code.lookups:
             for path in module_files(Path(os.path.normpath(self._own.parent / place.path)))[:1]:
                 if path not in located:
                     yield f"{os.path.relpath(path, self._own.parent)} is new, and would be imported"
         for place in code.present:
-            if not ((found := self._at(place)) and found.exists()):
-                yield f"{place.path} is gone"
+            if (self._running or not _is_way(place)) and not ((found := self._at(place)) and found.exists()):
+                yield f"{_shown(place)} is gone"
         for place in code.missing:
             # What else lies on the verifier's machine says nothing of where the subject will run.
-            if (
-                (self._running or place.origin not in ("home", "machine"))
-                and (found := self._at(place))
-                and found.is_file()
-            ):
+            if not self._running and (place.origin in ("home", "machine") or _is_way(place)):
+                continue
+            found = self._at(place)
+            if found and (os.path.isfile(found) or (place.origin == "subject" and matching(found, "*"))):
                 yield f"{_shown(place)} is new, and the subject looks for it"
         for listing in code.listings:
+            if PATTERN in listing.path:
+                yield from self._match_differences(listing)
+                continue
             suffixes = {Path(name).suffix for name in listing.names}
             folder = self._at(listing)
-            names = (
-                {path.name for path in folder.iterdir() if path.suffix in suffixes}
-                if folder and folder.is_dir()
-                else set()
-            )
+            names = set()
+            if folder and folder.is_dir():
+                names = {path.name for path in folder.iterdir() if path.suffix in suffixes}
+            elif any(other.path.startswith(listing.path + PATTERN) for other in code.listings):
+                continue  # it lay beside the checkout, and its pattern is also matched where it lay
             for name in sorted(names.symmetric_difference(listing.names)):
                 yield f"{listing.path}/{name} is {'new' if name in names else 'gone'}, and its folder is listed"
+
+    def _match_differences(self, listing: Listing) -> Iterator[str]:
+        path, _, pattern = listing.path.partition(PATTERN)
+        place = Place(origin=listing.origin, path=path)
+        if not (folder := self._at(place)) or (_is_way(place) and not self._running):
+            return
+        names = set(matching(folder, pattern))
+        # Another machine need not have a folder from outside the checkout. The files that were read say so.
+        outside = place.origin in ("home", "machine") or _is_way(place) or path.startswith("..")
+        gone = set() if outside and not folder.is_dir() else set(listing.names) - names
+        for name in sorted(names.difference(listing.names) | gone):
+            yield f"{_shown(place)}/{name} is {'new' if name in names else 'gone'}, and its folder is listed"
 
     def _built_differences(self, built: list[SourceFile]) -> Iterator[str]:
         """The copy that is loaded, or else the one that will be. One not yet built will be, from bound files."""
@@ -201,17 +244,16 @@ class Checkout:
             entries = [*self._entries, *map(str, self._own.parents)]
             return (file.module and find_module(file.module, entries)) or place
         way = file.reached_by or ""
-        if way.startswith("$"):
-            name, _, rest = way[1:].partition("/")
-            other = Path(os.environ[name], rest) if os.environ.get(name) else None
-        elif way:
-            other = Path(way).absolute() if way.startswith("./") else reveal(way)
+        if way:
+            other = _follow(way) if way.startswith(("$", "./")) else reveal(way)
         # A trainer goes that way. A verifier's variables and working directory only help where the checkout cannot.
         if other and way[0] in "$." and (self._running or (file.origin in ("home", "machine") and other.is_file())):
             return other
         return place if other is None or (place and place.is_file()) else other
 
     def _at(self, place: Place) -> Path | None:
+        if _is_way(place):
+            return _follow(place.path.removeprefix(WAY))
         if place.origin in ("path", "site"):
             entries = [*self._entries, *(map(str, self._own.parents) if place.origin == "path" else ())]
             return next((path for entry in entries if (path := Path(entry, place.path)).is_file()), None)
@@ -221,5 +263,19 @@ class Checkout:
         return Path(os.path.normpath(folder / place.path))
 
 
+def _is_way(place: Place) -> bool:
+    return place.path.startswith(WAY)
+
+
+def _follow(way: str) -> Path | None:
+    """`./PATH` or `$VARIABLE/PATH`, in this process."""
+    if not way.startswith("$"):
+        return Path(way).absolute()
+    name, _, rest = way[1:].partition("/")
+    return Path(os.environ[name], rest) if os.environ.get(name) else None
+
+
 def _shown(place: Place) -> str:
+    if _is_way(place):
+        return place.path.removeprefix(WAY)
     return {"machine": os.path.basename(place.path), "home": f"~/{place.path}"}.get(place.origin, place.path)

@@ -55,15 +55,15 @@ static void append(char kind, uintptr_t caller, const char *folder, const char *
     syscall(SYS_close, log);
 }
 
-static __attribute__((noinline)) void log_file(char kind, int at, const char *path) {
+static __attribute__((noinline)) void log_file(char kind, uintptr_t caller, int at, const char *path) {
     char folder[PATH_MAX] = "", link[40];
     struct stat state;
-    if (fstatat(at, path, &state, 0) || !S_ISREG(state.st_mode)) return;
+    if (kind != 'm' && (fstatat(at, path, &state, 0) || !S_ISREG(state.st_mode))) return;
     if (*path != '/') {
         snprintf(link, sizeof link, "/proc/self/fd/%d", at);
         if (at == AT_FDCWD ? !getcwd(folder, sizeof folder) : readlink(link, folder, sizeof folder - 1) < 0) return;
     }
-    append(kind, 0, folder, path, kind == 'w' ? NULL : &state);
+    append(kind, kind == 'm' ? caller : 0, folder, path, kind == 'w' || kind == 'm' ? NULL : &state);
 }
 
 static int from_python(uintptr_t caller) { return caller >= python_from && caller < python_to; }
@@ -71,14 +71,20 @@ static int from_python(uintptr_t caller) { return caller >= python_from && calle
 static void note_file(char kind, uintptr_t caller, int at, const char *path) {
     if (!*log_path || starts(path, "/proc/") || starts(path, "/sys/")) return;
     int saved = errno;
-    if (!from_python(caller) || rank != getpid()) log_file(kind, at, path);
+    if (!from_python(caller) || rank != getpid()) log_file(kind, caller, at, path);
     errno = saved;
+}
+
+/* Only in the rank: a compiler misses each header in every folder but one. */
+static void note_missing(uintptr_t caller, int at, const char *path) {
+    if (errno == ENOENT && rank == getpid()) note_file('m', caller, at, path);
 }
 
 static int traced_open(uintptr_t caller, int at, const char *path, int flags, int mode) {
     int file = next_openat ? next_openat(at, path, flags, mode) : syscall(SYS_openat, at, path, flags, mode);
     if (file >= 0 && (flags & O_ACCMODE) != O_WRONLY && !(flags & (O_TRUNC | O_PATH))) note_file('r', caller, at, path);
     if (file >= 0 && (flags & O_ACCMODE) != O_RDONLY) note_file('w', caller, at, path);
+    if (file < 0 && !(flags & O_CREAT)) note_missing(caller, at, path);
     return file;
 }
 
@@ -100,6 +106,7 @@ OPENAT(openat) OPENAT(openat64) OPENAT(__openat_2) OPENAT(__openat64_2)
     FILE *file = next(path, how); \
     if (file && *how == 'r') note_file('r', CALLER, AT_FDCWD, path); \
     if (file && (*how != 'r' || strchr(how, '+'))) note_file('w', CALLER, AT_FDCWD, path); \
+    if (!file && *how == 'r') note_missing(CALLER, AT_FDCWD, path); \
     return file; }
 FOPEN(fopen) FOPEN(fopen64)
 
@@ -162,7 +169,7 @@ static __attribute__((constructor)) void start(void) {
     if (path) {
         snprintf(log_path, sizeof log_path, "%s", path);
         build_tool = !strcmp(name, "make") || !strcmp(name, "gmake") || starts(name, "ninja") || !strcmp(name, "samu");
-        if (readlink("/proc/self/exe", program, sizeof program - 1) > 0) log_file('x', AT_FDCWD, program);
+        if (readlink("/proc/self/exe", program, sizeof program - 1) > 0) log_file('x', 0, AT_FDCWD, program);
     }
     errno = saved;
 }

@@ -27,7 +27,7 @@ _FIELDS = 5
 class NativeCall(NamedTuple):
     """One record of the log."""
 
-    kind: str  # r read, w wrote, s a build tool looked at, x started, e asked for a variable
+    kind: str  # r read, w wrote, m found missing, s a build tool looked at, x started, e asked for a variable
     program: str  # empty for the rank itself
     caller: int  # an address in the rank
     target: str  # a variable's name, or a path; a relative one follows its folder and two slashes

@@ -5,6 +5,7 @@ module's statements left behind.
 """
 
 import ast
+import functools
 import importlib.util
 import marshal
 import os
@@ -33,6 +34,7 @@ _PURE = (
     ast.unaryop,
     ast.Load,
 )
+_DECORATING = ("torch", "triton")  # a development checkout of one is neither installed nor bound
 _MUTATORS = ("update", "append", "extend", "add", "pop", "clear", "setdefault", "insert", "remove", "sort", "discard")
 
 
@@ -70,7 +72,35 @@ class ModuleSource:
                 code = function.__code__
                 if code.co_filename == namespace["__file__"] and code not in codes.get(code.co_qualname, ()):
                     return code.co_qualname
-        return next(_Statements(namespace, rebound, trusted, thorough, subject).differences(self.tree.body), None)
+        found = next(_Statements(namespace, rebound, trusted, thorough, subject).differences(self.tree.body), None)
+        return found or next(self._patches(namespace, rebound, trusted, subject), None)
+
+    def _patches(
+        self, namespace: dict[str, Any], rebound: Collection[str], trusted: Collection[str], subject: type | None
+    ) -> Iterator[str]:
+        """What was put over an inherited member, a decorated function or an imported one, which no statement shows."""
+        for statement in self.tree.body:
+            if isinstance(statement, ast.FunctionDef):
+                if statement.name not in rebound and _is_foreign(namespace.get(statement.name), trusted):
+                    yield statement.name
+            elif isinstance(statement, ast.ImportFrom):
+                for alias in statement.names:
+                    name = alias.asname or alias.name
+                    if name not in rebound and _is_foreign(value := namespace.get(name), trusted):
+                        origin = "." * statement.level + (statement.module or "")
+                        module = sys.modules.get(
+                            importlib.util.resolve_name(origin, namespace.get("__package__") or "_")
+                        )
+                        if getattr(module, "__dict__", {}).get(alias.name, value) is not value:
+                            yield name
+            elif isinstance(statement, ast.ClassDef):
+                given = subject if subject and subject.__qualname__ == statement.name else namespace.get(statement.name)
+                if isinstance(given, type) and given.__qualname__ == statement.name:
+                    own = {*_stored(statement.body), *rebound}
+                    for name, value in list(vars(given).items()):
+                        added = name not in own and "*" not in rebound and not name.startswith("_")
+                        if _is_foreign(value, trusted) or (added and _overrides(given, name, trusted)):
+                            yield f"{statement.name}.{name}"
 
     def _cached_differs(self) -> bool:
         """Python takes a .pyc as fresh after an edit of the same size in the same second."""
@@ -213,6 +243,27 @@ class _Statements:
         for base in map(self._value, statement.bases):
             if isinstance(base, type) and base not in found.__mro__ and type(found) is type(base) is type:
                 yield f"the bases of {found.__qualname__}"
+
+
+def _is_foreign(value: object, trusted: Collection[str]) -> bool:
+    """Whether it is a function from a file of the project that was not measured, such as the trainer's."""
+    kind = type(value)
+    if kind in (staticmethod, classmethod, property, functools.partial, functools.partialmethod):
+        return any(_is_foreign(getattr(value, name, None), trusted) for name in ("__func__", "fget", "func"))
+    if type(value) is not FunctionType:
+        return False
+    file, module = value.__code__.co_filename, str(value.__globals__.get("__name__"))
+    if file in trusted or value.__globals__.get("__file__") in trusted or module.partition(".")[0] in _DECORATING:
+        return False
+    return home(file) == "local" or module == "__main__"
+
+
+def _overrides(owner: type, name: str, trusted: Collection[str]) -> bool:
+    """Whether a constant of this class hides another that a measured base gives it."""
+    value, base = vars(owner)[name], next((base for base in owner.__mro__[1:] if name in vars(base)), None)
+    if base is None or type(owner) is not type or type(value) not in _SCALARS or _same(vars(base)[name], value):
+        return False
+    return getattr(sys.modules.get(base.__module__), "__dict__", {}).get("__file__") in trusted
 
 
 class _Missing:

@@ -1,6 +1,7 @@
 """Names a file so that the name holds in another checkout and on another node, and finds it again by that name."""
 
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -17,6 +18,10 @@ from epgate.receipts.schema import Place
 
 # The libraries that move and multiply an MoE's tensors. They are bound wherever they come from.
 STEERED = re.compile(r"(lib)?(nccl|nvshmem|cublas)")
+
+# No normal path holds either of these.
+PATTERN = "//"  # in a listing's path, it parts the folder from a pattern
+WAY = "?/"  # it begins a place that a trainer finds from its own working directory or variables
 
 _SYSTEM = re.compile(
     r"/(s?bin|lib\w*|proc|sys|dev|usr/(s?bin|lib\w*|include|share|x86_64[\w-]*|aarch64[\w-]*))/"
@@ -78,6 +83,19 @@ def reveal(concealed: str) -> Path | None:
     return path / name
 
 
+def matching(folder: Path, pattern: str) -> list[str]:
+    """Less hidden files and bytecode, which differ between checkouts."""
+    names = glob.glob(pattern, root_dir=folder, recursive=True)
+    return sorted(name for name in names if "__pycache__" not in name)
+
+
+def fixed_place(path: Path) -> Place:
+    """A name that means the same file from every checkout."""
+    if Path.home() in path.parents and len(Path.home().parts) > 1:
+        return Place(origin="home", path=path.relative_to(Path.home()).as_posix())
+    return Place(origin="machine", path=conceal(path))
+
+
 def _entry(folder: Path, blurred: str) -> str | None:
     try:
         return next((name for name in os.listdir(folder) if _blur(name) == blurred), None)
@@ -122,9 +140,7 @@ class FileNaming:
             if use.module and (use.has(Mark.ON_PATH) or any(e.joinpath(*parts) == path for e in self._entries)):
                 return Place(origin="path", path="/".join(parts).lstrip("/"))
             if not self._near(path):
-                if path.is_relative_to(Path.home()) and len(Path.home().parts) > 1:
-                    return Place(origin="home", path=path.relative_to(Path.home()).as_posix())
-                return Place(origin="machine", path=conceal(path))
+                return fixed_place(path)
         return Place(origin="subject", path=Path(os.path.relpath(path, self.folder)).as_posix())
 
     def reached_by(self, use: Use, place: Place) -> str | None:
@@ -136,6 +152,11 @@ class FileNaming:
         if name := self._anchor(path):
             return os.path.normpath(f"${name}/{path.relative_to(self._locations[name])}")
         return conceal(path) if place.origin == "subject" and not self.in_project(path) else None
+
+    def way(self, path: Path, relative: str) -> Place | None:
+        """Where a trainer would look in its stead, if that depends on its working directory or on a variable."""
+        way = self.reached_by(Use("file", str(path), "", relative=relative), fixed_place(path))
+        return Place(origin="subject", path=WAY + way) if way else None
 
     def keyed_cache(self, path: Path) -> str | None:
         """The name of the compiler's cache that holds it, if one does."""

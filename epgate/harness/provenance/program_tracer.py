@@ -70,6 +70,11 @@ class ProgramTracer:
         path = absolute(call.target)
         if call.kind == "w":
             self._files.wrote(path)
+        elif call.kind == "m":
+            # A C++ stream opens through the standard library, which does not say for whom.
+            beside = path.startswith(os.path.dirname(self._who.subject) + os.sep)
+            if beside or ((asker := interposer.object_at(call.caller)) and absolute(asker) in self._who.read):
+                self._files.missing(relative if relative and folder == os.getcwd() else path)
         elif not call.program:
             self._files.use(
                 path, state=call.state, relative=relative if folder == self._files.working_directory else ""
