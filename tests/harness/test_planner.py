@@ -27,7 +27,7 @@ DEEPSEEK = Geometry(7168, 256, 8, 2048, 4096)
 @pytest.fixture
 def plan(monkeypatch):
     def make(kind, host=1000 * GIB, gpus=(), **options):
-        def probe(cluster, spec, request):
+        def probe(cluster, spec, request, config):
             subject = SubjectInfo(spec, request, {}, Declaration(kind=kind))
             return SimpleNamespace(subject=subject, free_gpu_memory=gpus, obstacle=lambda *_: None)
 

@@ -150,6 +150,10 @@ def test_a_subgroup_needs_the_subgroups_gate_whatever_the_policy_names(project, 
     guard(group=default, **mode)
     with pytest.raises(epgate.NotAdmitted, match="--world 8 --gate subgroups"):
         guard(group=other, **mode)
+    for prime in (2, 3):
+        project.measure(prime, environment=HERE)
+        with pytest.raises(epgate.NotAdmitted, match="--gate subgroups"):
+            guard(group=other, **mode)
     project.measure(4, environment=HERE)
     guard(group=other, **mode)
     project.measure(8, environment=HERE, change={"subgroups": {"verdict": "failed", "reason": "the wrong ranks"}})

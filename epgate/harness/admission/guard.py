@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from epgate.gates.core.catalogue import subgroup_size
 from epgate.harness.admission import judging
 from epgate.harness.admission.policy_file import PolicyFile, read_policy
 from epgate.harness.admission.receipt_files import read_receipts
@@ -25,7 +26,7 @@ from epgate.receipts.errors import NotAdmitted
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule, unknown
 from epgate.receipts.requirement import Evidence, Requirement, Shape, is_version, share_of
-from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Recipe
+from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Receipt, Recipe
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
@@ -219,8 +220,14 @@ class _Intent:
         )
 
 
+def _has_strided_groups(receipt: Receipt) -> bool:
+    """A prime world splits into single ranks, which show nothing of how a group's ranks find each other."""
+    taken = cast(list[int] | None, receipt.subject.limits.get("worlds"))
+    return (subgroup_size(receipt.setting.world, taken) or 1) > 1
+
+
 def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Assessment:
-    """Whatever gates the policy names. The gate splits its world, so a pass at any world of several ranks counts."""
+    """Whatever gates the policy names. A pass counts at any world that the gate splits into groups of several ranks."""
 
     def at(world: tuple[int, ...] | None) -> Assessment:
         rule = requirement.rule.model_copy(
@@ -230,7 +237,7 @@ def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Ass
 
     if (anywhere := at(None)).failures:
         return anywhere
-    worlds = sorted({item.receipt.setting.world for item in evidence} - {1})
+    worlds = sorted({item.receipt.setting.world for item in evidence if _has_strided_groups(item.receipt)})
     passes = (found for world in worlds if (found := at((world,))).verdict == "passed")
     # Its own world may be one that cannot be split. Then the remedy names the default ones.
     own = at(requirement.rule.world)

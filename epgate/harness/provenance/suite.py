@@ -1,5 +1,6 @@
 """The version of the suite: a digest of all of epgate's code that decides a verdict."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from epgate.harness.provenance.digests import digest_of, sha256_of
@@ -22,12 +23,16 @@ OUTSIDE = {
     "harness/pytest_*": "it makes a request, and shows results",
     "harness/selftest/*": "it writes no receipt",
 }
-INSIDE = ("subjects/declaration.py", "subjects/protocols.py", "receipts/verdict.py")
+INSIDE = ("subjects/declaration.py", "subjects/protocols.py", "subjects/drop_in/*", "receipts/verdict.py")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def suite_files() -> list[str]:
     names = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
-    return [name for name in names if name in INSIDE or not any(fnmatchcase(name, pattern) for pattern in OUTSIDE)]
+    return [name for name in names if _matches(name, INSIDE) or not _matches(name, OUTSIDE)]
 
 
 def suite_digest() -> str:
