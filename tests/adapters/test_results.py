@@ -1,4 +1,4 @@
-"""The results page's third-party tables against the real libraries. `.ci/adapters` installs those, and turns this on."""
+"""The third-party results against the real libraries. `.ci/adapters` installs those, and turns this on."""
 
 import json
 import os
