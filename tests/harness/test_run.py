@@ -35,6 +35,7 @@ def test_the_example_transport_passes_every_gate_at_an_odd_world(project, root):
     assert "git-ignored key" in text and "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_a_planted_bug_is_named_shrunk_replayed_and_mended(project, root):
     sound, mine = (root / "examples/own_transport.py").read_text(), project.folder / "mine.py"
     mine.write_text(sound.replace("total = total + term", "total = (total + term).bfloat16().float()"))

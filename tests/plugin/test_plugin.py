@@ -138,7 +138,6 @@ def test_not_measured_can_be_a_skip_and_an_interrupted_session_admits_nothing(us
 import epgate
 test_absent = epgate.gate_tests("my_transport.py:MyTransport", worlds=2, gates="arithmetic", device="cuda")
 test_it = epgate.gate_tests("my_transport.py:MyTransport", worlds=2, gates="delivery", routings="balanced")
-@pytest.mark.slow
 def test_interrupt():
     raise KeyboardInterrupt
 """,
