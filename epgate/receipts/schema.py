@@ -121,6 +121,10 @@ class Subject(Record):
     features: tuple[str, ...] = ()
     options: dict[str, JsonValue] = {}
     code: Code
+    declaration: dict[str, JsonValue] | None = Field(
+        default=None,
+        description="All that it declared, less the defaults, for `diff`. It is no evidence. Null: not recorded.",
+    )
 
 
 COMPUTES_EXPERTS = ("experts", "layer", "block", "redundant")  # the kinds whose evidence is about one form

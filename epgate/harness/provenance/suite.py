@@ -21,6 +21,8 @@ OUTSIDE = {
     "harness/inputs/project.py": "it makes a request, which a receipt records",
     "harness/identify/*": "it writes no receipt",
     "harness/pytest_*": "it makes a request, and shows results",
+    "harness/review/*": "it compares receipts, and writes none",
+    "harness/templates/*": "subjects for `init` to copy",
     "harness/selftest/*": "it writes no receipt",
 }
 INSIDE = ("subjects/declaration.py", "subjects/protocols.py", "subjects/drop_in/*", "receipts/verdict.py")
