@@ -29,7 +29,7 @@ class GateTest(pytest.Item):
         self.tests, self.measured, self.mode = tests, measured, mode
         self.add_marker("epgate")
         if mode and not mode.asked:
-            self.add_marker(pytest.mark.skip(reason=mode.skip or ""))
+            self.add_marker(pytest.mark.skip(reason=mode.skip or mode.moot or ""))
 
     def runtest(self) -> None:
         result = self.tests.measure(self.measured, self.mode)

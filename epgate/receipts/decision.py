@@ -205,6 +205,8 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     if all(world == 1 for world, _ in required):  # then no other receipt vouches for the topology
         group = [item for item in group if not requirement.mismatch(item.receipt)]
         passes = _passes(requirement, group)
+    refusals, remarks = _moot(requirement, modes)
+    objections, notes = objections + refusals, notes + remarks
     used = [library for item in group for library in item.receipt.subject.code.libraries]
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
     notes += sorted({note for item in group for note in item.unchecked})
@@ -240,6 +242,7 @@ def _uncovered(requirement: Requirement, evidence: Sequence[Evidence], catalogue
         return Assessment(requirement, gaps=tuple(Gap(world, None, why) for world in requirement.rule.world or (None,)))
     last = max(known, key=lambda item: (item.stale is None, item.receipt.created))
     modes, objections, _ = _required(requirement, last.receipt.subject, catalogue(last.receipt.subject))
+    objections += _moot(requirement, modes)[0]
     gaps = tuple(Gap(*item, NO_RECEIPT) for item in _at_worlds(requirement, modes))
     if last.stale:  # the code may declare otherwise by now
         unknown = tuple(Gap(world, None, f"stale: {last.stale}") for world in requirement.rule.world or (None,))
@@ -300,8 +303,20 @@ def _at_worlds(
         if mode.world_blind and mode.gate not in (requirement.rule.gates or ()):
             choices = (*worlds, *mode.default_worlds)
             worlds = (min(choices, key=lambda world: _key(world, mode) not in passes),)
-        required += [(world, mode) for world in worlds if world not in mode.not_at]
+        required += [(world, mode) for world in worlds if world not in mode.not_at and not mode.moot(world)]
     return required
+
+
+def _moot(requirement: Requirement, modes: Sequence[ListedMode]) -> tuple[list[str], list[str]]:
+    """Of the gates that can show nothing at a required world: objections where the policy names them, else notes."""
+    objections, notes = [], []
+    for mode in modes:
+        for world in (mode.on_ranks and requirement.rule.world) or mode.default_worlds:
+            if (why := mode.moot(world)) and mode.gate in (requirement.rule.gates or ()):
+                objections.append(f"the required gate {mode.gate} cannot pass at world {world}: {why}")
+            elif why:
+                notes.append(f"{mode.gate} does not apply at world {world}: {why}")
+    return objections, notes
 
 
 def _failures(

@@ -1,6 +1,6 @@
 """What the admission decision is given: a requirement, the modes that it spans, and the evidence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -26,6 +26,7 @@ class ListedMode:
     barred_by: str | None
     world_blind: bool = False  # the gate runs on ranks, but the subject is never told of them
     not_at: tuple[int, ...] = ()  # the worlds at which there is no such question
+    moot: Callable[[int], str | None] = field(default=lambda world: None, compare=False)  # why a world shows nothing
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 A tensor past 2^32 elements passes all four limits. With gradients a case stops past 2^31 elements, which is 2^32
 bytes, unless few slots are active: so it fits one GPU of 80 GB. Where memory runs out, nothing is measured.
+
+Where a subject takes too few tokens, a case gets wider rows, then more slots, then more ranks that send. One that still
+stays below 2^31 bytes is left out.
 """
 
 import resource
@@ -18,6 +21,7 @@ from epgate.gates.core.check import NotMeasured
 from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.core.driver import batch_of, driver_of, run_case
 from epgate.gates.core.host_memory import free_host_memory
+from epgate.gates.core.reach import FIRST_WRAP, MOST_SLOTS, WIDEST, widest
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import covering_routes, routes_for
 from epgate.gates.inputs.sizes import fitted
@@ -35,15 +39,8 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     roles, trains = set(driver.arguments.values()), limits.backward and bool(driver.differentiable)
     halves = 2 if "stack" in roles and builder.geometry.activation.gated else 1
 
-    def routed(label: str, power: int, top_k: int, hidden: int = WIDE, inner: int = NARROW, **params: Any) -> Case:
-        inner = inner if driver.has_experts else builder.geometry.intermediate
-        sizes = fitted(builder, hidden, inner, top_k * max(world, 2), top_k, 1)
-        width = sizes["intermediate" if inner > hidden and driver.has_experts else "hidden"]
-        sizes["max_tokens"] = builder.tokens(ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS)
-        return builder.case(label, sizes=sizes, largest=sizes["max_tokens"] * sizes["top_k"] * width, **params)
-
     if "ids" in roles and limits.inactive_slots:
-        yield routed("slots x width past 2^32 elements", 32, 32, sparse=True, wants=True)
+        yield from _routed(builder, "slots x width {}", 32, 32, sparse=True, wants=True)
     if roles & {"stack", "accumulator"}:
         sizes = fitted(builder, WIDE, 1, min(LOCAL_EXPERTS * world, limits.max_experts or 2**31), 2, 1)
         rows_each = ceil_div(2**32, max(sizes["experts"] // world - 1, 1) * sizes["hidden"])
@@ -56,18 +53,42 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         for power in (31, 32):
             label, room = f"few rows among 2^{power} elements", ceil_div(2**power, sizes["hidden"])
             yield builder.case(label, sizes=sizes, largest=2**power, room=room, wants=power == 31)
-    yield routed("rows past 2^32 elements", 32, 8)
+    yield from _routed(builder, "rows {}", 32, 8)
     if trains:
-        yield routed("rows past 2^31 elements, backward", 31, 8, wants=True)
+        yield from _routed(builder, "rows {}, backward", 31, 8, wants=True)
     if driver.has_experts:  # the gate and up values are twice as many
-        yield routed("activations past 2^32 elements", 33 - halves, 8, hidden=NARROW, inner=WIDE)
+        yield from _routed(builder, "activations {}", 32, 8, activations=halves)
+
+
+def _routed(
+    builder: CaseBuilder, label: str, power: int, slots: int, activations: int = 0, **params: Any
+) -> Iterator[Case]:
+    """The case, if any, whose rows have 2^`power` elements; or whose `activations` for each channel of them do."""
+    limits, world = builder.declared.limits, builder.world
+    inner = NARROW if driver_of(builder.declared.kind).has_experts else builder.geometry.intermediate
+    most = WIDEST if activations else widest(limits)
+    for top_k, wide in ((slots, WIDE), (slots, most), (MOST_SLOTS, most)):
+        sizes = fitted(builder, *((NARROW, wide) if activations else (wide, inner)), top_k * max(world, 2), top_k, 1)
+        width = activations * sizes["intermediate"] or sizes["hidden"]
+        wanted = ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS
+        tokens = sizes["max_tokens"] = builder.tokens(wanted)
+        if tokens == wanted:
+            break
+    largest, others = tokens * sizes["top_k"] * width, 1
+    if tokens < wanted and world > 1 and not params.get("sparse"):
+        each = min(sizes["top_k"], sizes["experts"] // world) * width  # of a token, on the rank that receives most
+        others = min(tokens, ceil_div(ceil_div(2**power, each) + SPARE_TOKENS - tokens, world - 1))
+        largest = max(largest, (tokens + (world - 1) * others) * each)
+    if largest > FIRST_WRAP:
+        reach = f"past 2^{power} elements" if largest > 2**power else "as large as the declared limits allow"
+        yield builder.case(label.format(reach), sizes=sizes, largest=largest, others=others, **params)
 
 
 def _batch(spec: InputSpec) -> Batch:
-    """On ranks, the first sends nearly all the tokens and the last receives them."""
+    """On ranks, the first sends all the tokens that it may, the others make up the rest, and the last receives them."""
     if spec.case.params.get("covering"):
         return batch_of(spec, routes=covering_routes(spec))
-    counts = np.ones(spec.world, np.int64)
+    counts = np.full(spec.world, spec.case.params.get("others", 1), np.int64)
     counts[0] = spec.geometry.max_tokens
     routes = routes_for(spec.routed("hot-expert" if spec.world > 1 else "balanced"), counts)
     if spec.case.params.get("sparse"):

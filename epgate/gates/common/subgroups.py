@@ -1,7 +1,8 @@
 """Does it keep to the group that it was given, and to its rank in that group?
 
 The job is split into several groups, each with data of its own, and all work at once. Code that forgets `group=`, or
-takes the global rank for the group's, then talks to the wrong ranks.
+takes the global rank for the group's, then talks to the wrong ranks. Groups of one rank can show such a fault,
+but not that there is none, so at a prime world the mode either fails or is not measured.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ import numpy as np
 import torch.distributed as dist
 
 from epgate.gates.core.case import Case, CaseBuilder
-from epgate.gates.core.catalogue import subgroup_size
 from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.core.driver import Instance, batch_of, driver_of
+from epgate.gates.core.reach import subgroup_size
 from epgate.subjects.lifetime import run_cleanups
 from epgate.subjects.protocols import round_up
 

@@ -1,9 +1,11 @@
 """Every gate, and the modes that it asks of a subject. No torch, so that `verify` can read it."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, cast, get_args
 
+from epgate.gates.core.reach import subgroup_size, why_moot
 from epgate.subjects.declaration import (
     BIAS,
     DISTRIBUTED,
@@ -13,6 +15,7 @@ from epgate.subjects.declaration import (
     ROUTERS,
     WEIGHT_ON_INPUT,
     Kind,
+    Limits,
 )
 
 DEFAULT_WORLDS = (8, 16)
@@ -191,11 +194,6 @@ def gate_of(name: str, kind: str) -> Gate:
     return next(gate for gate in GATES if gate.name == name and kind in gate.kinds)
 
 
-def subgroup_size(world: int, worlds: Collection[int] | None) -> int | None:
-    """The largest groups that this world splits into evenly, of the sizes `worlds` that a subject takes."""
-    return max((size for size in range(1, world) if world % size == 0 and size in (worlds or (size,))), default=None)
-
-
 @dataclass(frozen=True)
 class Mode:
     """One gate under one routing."""
@@ -205,6 +203,7 @@ class Mode:
     on_ranks: bool  # False: one process, recorded as world 1 whatever worlds were asked for
     barred_by: str | None  # the declared limit that it lies past
     not_at: tuple[int, ...] = ()  # the worlds at which there is no such question
+    moot: Callable[[int], str | None] = field(default=lambda world: None, compare=False)  # why a world shows nothing
 
     @property
     def default_worlds(self) -> tuple[int, ...]:
@@ -225,12 +224,14 @@ def modes(
     """
     found, worlds = [], cast(Collection[int] | None, limits.get("worlds"))
     whole = tuple(world for world in worlds or (1,) if subgroup_size(world, worlds) is None)  # cannot be split
+    sizes = _size_limits(limits)
     for gate in GATES:
         if kind not in gate.kinds or gate.device not in (None, device) or gate.feature not in (None, *features):
             continue
         if gate.opt_in_on_cpu and device == "cpu" and gate.name not in (named or ()):
             continue
         not_at = whole if gate.name == "subgroups" else ()
+        on_ranks, moot = kind in DISTRIBUTED or gate.worlds is not None, partial(why_moot, gate.name, kind, sizes)
         for routing in gate.routings or (*ROUTINGS, *files):
             needs = [
                 gate.needs,
@@ -238,5 +239,13 @@ def modes(
                 "inactive_slots" if routing == "dropped-slots" else None,
             ]
             barred_by = next((need for need in needs if need and limits.get(need) is False), None)
-            found.append(Mode(gate, routing, kind in DISTRIBUTED or gate.worlds is not None, barred_by, not_at))
+            found.append(Mode(gate, routing, on_ranks, barred_by, not_at, moot))
     return found
+
+
+def _size_limits(limits: Mapping[str, object]) -> Limits:
+    """A receipt may hold limits that this version cannot read. It is then required to pass every gate."""
+    try:
+        return Limits.model_validate(limits)
+    except ValueError:
+        return Limits()

@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from epgate.gates.core.catalogue import subgroup_size
 from epgate.harness.admission import judging
 from epgate.harness.admission.policy_file import PolicyFile, read_policy
 from epgate.harness.admission.receipt_files import read_receipts
@@ -26,7 +25,7 @@ from epgate.receipts.errors import NotAdmitted
 from epgate.receipts.options import same_options
 from epgate.receipts.policy import Rule, unknown
 from epgate.receipts.requirement import Evidence, Requirement, Shape, is_version, share_of
-from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Receipt, Recipe
+from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Recipe
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
@@ -220,12 +219,6 @@ class _Intent:
         )
 
 
-def _has_strided_groups(receipt: Receipt) -> bool:
-    """A prime world splits into single ranks, which show nothing of how a group's ranks find each other."""
-    taken = cast(list[int] | None, receipt.subject.limits.get("worlds"))
-    return (subgroup_size(receipt.setting.world, taken) or 1) > 1
-
-
 def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Assessment:
     """Whatever gates the policy names. A pass counts at any world that the gate splits into groups of several ranks."""
 
@@ -237,7 +230,7 @@ def _in_subgroups(requirement: Requirement, evidence: Sequence[Evidence]) -> Ass
 
     if (anywhere := at(None)).failures:
         return anywhere
-    worlds = sorted({item.receipt.setting.world for item in evidence if _has_strided_groups(item.receipt)})
+    worlds = sorted({item.receipt.setting.world for item in evidence})
     passes = (found for world in worlds if (found := at((world,))).verdict == "passed")
     # Its own world may be one that cannot be split. Then the remedy names the default ones.
     own = at(requirement.rule.world)

@@ -55,7 +55,15 @@ def catalogue(requirement: Requirement) -> Callable[[Subject], list[ListedMode]]
         blind = subject.kind not in DISTRIBUTED
         return [
             ListedMode(
-                m.gate.name, m.routing, m.gate.direction, m.on_ranks, m.default_worlds, m.barred_by, blind, m.not_at
+                m.gate.name,
+                m.routing,
+                m.gate.direction,
+                m.on_ranks,
+                m.default_worlds,
+                m.barred_by,
+                blind,
+                m.not_at,
+                m.moot,
             )
             for m in modes(
                 subject.kind or "", subject.limits, subject.features, requirement.device, files, requirement.rule.gates

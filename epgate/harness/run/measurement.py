@@ -101,9 +101,9 @@ class Measurement:
         )
 
     def asked(self, receipt: Receipt) -> list[Result]:
-        """The results of all that was asked for. A receipt lists the planned modes first, in order."""
+        """All that was asked for, and every failure. A receipt lists the planned modes first, in order."""
         unasked = {at for at, mode in enumerate(self.plan.modes) if not mode.asked}
-        return [result for at, result in enumerate(receipt.results) if at not in unasked]
+        return [result for at, result in enumerate(receipt.results) if at not in unasked or result.verdict == "failed"]
 
     def verdict(self, receipt: Receipt) -> Verdict:
         verdicts = [result.verdict for result in self.asked(receipt)]
@@ -145,6 +145,8 @@ class Measurement:
             reason = mode.skip or (
                 "not run, as no earlier case could finish" if self._hopeless else "not run to its end"
             )
+        elif mode.moot:
+            verdict, reason = "not_measured", mode.moot
         digests = "".join(result.digest for result in results)
         return Result(
             gate=mode.gate.name,
@@ -162,7 +164,7 @@ class Measurement:
                 if case.across_worlds and result.verdict == "passed" and result.facts
             },
             reason=reason,
-            rerun=self._rerun(mode) if verdict != "passed" and not mode.barred else None,
+            rerun=self._rerun(mode) if verdict == "failed" or (reason and not (mode.barred or mode.moot)) else None,
             notes=tuple(sorted(notes)),
             seconds=round(sum(result.seconds for result in results), 3) if results else None,
             peak_bytes=max((result.peak_bytes for result in results if result.peak_bytes), default=None),

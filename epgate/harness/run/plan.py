@@ -26,7 +26,8 @@ class ModePlan:
     notes: tuple[str, ...] = ()
     skip: str | None = None  # why it will not be measured
     barred: bool = False  # by a limit that the subject declares
-    asked: bool = True  # False: barred, and not named in the request
+    moot: str | None = None  # why it cannot pass here. Its cases, if any, can still fail
+    asked: bool = True  # False: barred or moot, and not named in the request
 
     @property
     def module(self) -> str:

@@ -187,6 +187,8 @@ class Planner:
         for mode in chosen:
             given, file = self.files.get(mode.routing, (mode.routing, None))
             planned = ModePlan(mode.gate, mode.routing, given, file.sha256 if file else None, skip=skip)
+            if moot := mode.moot(plan.world):
+                planned = replace(planned, moot=moot, asked=mode.gate.name in request.gates)
             if limit := mode.barred_by:
                 named = given in request.routings if limit == "inactive_slots" else mode.gate.name in request.gates
                 yield replace(planned, skip=f"the subject declares {limit} = False", barred=True, asked=named)
@@ -206,7 +208,7 @@ class Planner:
                     _own_sizes(cases, geometry),
                     dropped and f"{dropped} of {len(listed)} cases lie past declared limits",
                 )
-                reason = None if cases else "no case lies within the declared limits"
+                reason = None if cases else moot or "no case lies within the declared limits"
                 planned = replace(planned, routing_note=note, notes=tuple(map(str, filter(None, notes))))
                 yield replace(planned, cases=tuple(cases), skip=reason)
 

@@ -87,7 +87,8 @@ class SelfTest:
 
     def _run_gates(self, plan: SettingPlan, runner: CaseRunner, found: SeededResult) -> None:
         named = found.seeded.gate
-        modes = [mode for mode in plan.modes if mode.asked and (self.everything or named in (None, mode.gate.name))]
+        modes = [mode for mode in plan.modes if mode.asked or mode.cases]
+        modes = [mode for mode in modes if self.everything or named in (None, mode.gate.name)]
         found.unmeasured = found.unmeasured or next((mode.skip for mode in modes if mode.skip), None)
         cases = [(mode, case) for mode in modes for case in mode.cases]
         for turn in range(1 if named else self.seeds):

@@ -40,7 +40,7 @@ def as_json(plans: Sequence[SettingPlan], form: ModelForm) -> dict[str, Any]:
                         "routing": mode.routing,
                         "cases": len(mode.cases),
                         "notes": mode.notes,
-                        "not_measured": mode.skip,
+                        "not_measured": mode.skip or mode.moot,
                     }
                     for mode in plan.modes
                 ],
@@ -68,6 +68,7 @@ def show(plans: Sequence[SettingPlan], form: ModelForm, console: Console) -> Non
             modes = [mode for mode in plan.modes if mode.gate.name == gate]
             cases = [len(mode.cases) for mode in modes if mode.cases]
             detail = f"{count(sum(cases), 'case')} under {count(len(cases), 'routing')}"
+            detail += f", which can only fail: {modes[0].moot}" if modes[0].moot else ""
             rows.append((gate, detail if cases else f"not measured: {modes[0].skip}"))
         rows += dict.fromkeys((mode.routing, mode.routing_note) for mode in plan.modes)
         rows.append(("load", plan.subject.crash))

@@ -20,7 +20,8 @@ def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -
         table = tables[plan.subject.spec.given + plan.size + (f" ({plan.share_note})" if plan.share_note else "")]
         for gate in dict.fromkeys(result.gate for result in receipt.results):
             column = f"world {plan.world}" if plan.on_ranks else "one process"
-            table[gate][column] = _cell([result for result in asked if result.gate == gate])
+            moot = any(mode.moot for mode in plan.modes if mode.gate.name == gate)
+            table[gate][column] = _cell([result for result in asked if result.gate == gate], moot)
     for title, table in tables.items():
         columns = list(dict.fromkeys(column for row in table.values() for column in row))
         say(console, "\n" + one_line(title), "bold")
@@ -34,9 +35,9 @@ def show_matrix(runs: Sequence[tuple[Measurement, Receipt]], console: Console) -
         say(console, one_line(f"{name}: {note}"), "dim")
 
 
-def _cell(asked: Sequence[Result]) -> TableCell:
+def _cell(asked: Sequence[Result], moot: bool) -> TableCell:
     if not asked:
-        return "declared limit", "dim"
+        return "does not apply" if moot else "declared limit", "dim"
     verdict = worst(result.verdict for result in asked)
     words = f"passed {count(sum(result.cases for result in asked), 'case')}" if verdict == "passed" else WORDS[verdict]
     return words, COLOURS[verdict]
