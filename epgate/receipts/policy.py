@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Collection
-from datetime import timedelta
+from datetime import date, timedelta
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
@@ -22,6 +22,10 @@ _MEANT = {
     "max_age_days": "max_age",
     "keys": "trust",
     "limits": "accept_limits",
+    "gates": "gate",
+    "routings": "routing",
+    "expires": "until",
+    "waivers": "waive",
 }
 
 
@@ -47,6 +51,18 @@ def _duration(value: object) -> timedelta:
     if not match or not unit.startswith(match[2]) or not float(match[1]):
         raise ValueError('give a positive number and a unit, such as "30d", "12h" or "2 weeks"')
     return timedelta(**{unit: float(match[1])})
+
+
+def _day(value: object) -> object:
+    if type(value) is not date and not (isinstance(value, str) and re.fullmatch(r"\d{4}-\d\d-\d\d", value)):
+        raise ValueError("give a day, such as 2027-03-01")
+    return value
+
+
+def _said(text: str) -> str:
+    if not text.strip():
+        raise ValueError("say why the failure is accepted")
+    return text.strip()
 
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_listed)]
@@ -86,12 +102,23 @@ class Rule(Record):
     max_age: Age | None = None
 
 
+class Waiver(Record):
+    """One `[[waive]]` table: a measured failure of one gate that is accepted until a day."""
+
+    subject: Text
+    gate: Text
+    routing: Some[Text] | None = None
+    reason: Annotated[Text, AfterValidator(_said)]
+    until: Annotated[date, BeforeValidator(_day)]
+
+
 class Policy(Record):
     trust: Some[Text]
     require: Some[Rule]
     max_age: Age | None = None
     accept_suites: Many[Sha256] = ()
     ignore_variables: Many[Text] = ()
+    waive: Many[Waiver] = ()
 
 
 def parse_policy(text: str) -> Policy:
@@ -119,12 +146,15 @@ def unknown(what: str, name: str, choices: Collection[str]) -> str:
 def _explain(error: ErrorDetails) -> str:
     path = list(error["loc"])
     table, prefix = Policy.model_fields, ""
-    if path[0] == "require" and len(path) > 2:
-        table, prefix, path = Rule.model_fields, f"[[require]] {int(path[1]) + 1}: ", path[2:]
+    if path[0] in ("require", "waive") and len(path) > 2:
+        table = Rule.model_fields if path[0] == "require" else Waiver.model_fields
+        prefix, path = f"[[{path[0]}]] {int(path[1]) + 1}: ", path[2:]
     key = str(path[0])
     if error["type"] == "extra_forbidden":
         if prefix and key in Policy.model_fields:
-            return f"{prefix}`{key}` belongs above the first [[require]]"
+            return f"{prefix}`{key}` belongs above the first [[require]]" + " and [[waive]]" * (
+                table is Waiver.model_fields
+            )
         return prefix + unknown("key", key, list(table))
     if error["type"] == "missing":
         return "there is no [[require]] table, so it admits nothing" if key == "require" else f"{prefix}no `{key}`"

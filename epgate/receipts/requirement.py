@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from epgate.receipts.options import same_options
-from epgate.receipts.policy import Rule
+from epgate.receipts.policy import Rule, Waiver
 from epgate.receipts.schema import COMPUTES_EXPERTS, Form, Library, Receipt, Recipe, RecordedGeometry, Result
 
 Shape = tuple[int, int, int, int]  # hidden, experts, top_k, intermediate
@@ -62,6 +62,8 @@ class Requirement:
     form: Form | None = None  # the model's, or that which `activation` names in its place
     activation: str | None = None
     format: str | None = None
+    # Those for this subject, each with its routings by name or sha256, or None for all.
+    waivers: Mapping[Waiver, frozenset[str] | None] = field(default_factory=dict)
 
     def selects(self, gate: str, routing: str, direction: str) -> bool:
         rule = self.rule

@@ -247,6 +247,7 @@ class Result(Record):
     )
     seconds: NonNegativeFloat | None = Field(default=None, description="Wall time of its cases.")
     peak_bytes: NonNegativeInt | None = Field(default=None, description="The most device memory on one rank.")
+    kept: bool = Field(default=False, description="It had ended when its run was interrupted, so it still counts.")
 
     @property
     def outcome(self) -> Verdict:
@@ -260,7 +261,7 @@ class Receipt(Record):
     format: Literal[1, 2] = Field(default=FORMAT, description="The format that it was written in.")
     run: str = Field(description="Shared by the receipts of one run.")
     created: AwareDatetime
-    complete: bool = Field(description="False where the run was interrupted.")
+    complete: bool = Field(description="False where the run was interrupted before this setting's ranks shut down.")
     seed: int
     suite: Sha256 = Field(description="A digest of the code that decides verdicts.")
     git: Git | None
@@ -270,8 +271,12 @@ class Receipt(Record):
     results: tuple[Result, ...]
 
     def outcome(self, result: Result) -> Verdict:
-        """How one of its results counts. An interrupted run keeps its failures and loses its passes."""
-        return result.outcome if self.complete or result.verdict == "failed" else "not_measured"
+        """How one of its results counts. An interrupted run keeps all its failures, and the passes marked as kept."""
+        return result.outcome if self.complete or result.kept or result.verdict == "failed" else "not_measured"
+
+    def measured(self, result: Result) -> bool:
+        """Whether that mode ran to a verdict, and was not cut short by an interrupt."""
+        return (self.complete or result.kept) and result.outcome != "not_measured"
 
     def explain(self, result: Result) -> str | None:
         """Why that result is not a pass, or None."""
@@ -279,4 +284,4 @@ class Receipt(Record):
             return result.reason or "no reason was recorded"
         if result.outcome != "passed":
             return "it compared nothing"
-        return None if self.complete else "the run was interrupted"
+        return None if self.complete or result.kept else "the run was interrupted"

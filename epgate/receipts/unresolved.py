@@ -4,14 +4,57 @@ A failure goes stale when any file that it binds changes, even by a comment. If 
 the passes beside it are still fresh, and would admit the same fault.
 """
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
+from epgate.receipts.coverage import describe_size
+from epgate.receipts.decision import FailedResult, Gap
+from epgate.receipts.failures import failures_in, in_a_gate
 from epgate.receipts.options import same_options
-from epgate.receipts.requirement import Evidence, routing_of
+from epgate.receipts.required import Catalogue
+from epgate.receipts.requirement import Evidence, Requirement, routing_of
 from epgate.receipts.schema import Code, Receipt, Result
 
 
-def is_untouched(failed: Evidence, basis: Sequence[Evidence]) -> bool:
+def unresolved(
+    requirement: Requirement,
+    evidence: Sequence[Evidence],
+    basis: Sequence[Evidence],
+    catalogue: Catalogue,
+    waived: Sequence[FailedResult],
+) -> tuple[tuple[Gap, ...], list[str]]:
+    """Stale failures that must be measured again before the passes in `basis` count, and notes on the others."""
+    stale = {id(item.receipt): item for item in evidence if item.stale is not None}
+    failures, _ = failures_in(requirement, stale.values(), catalogue)
+    if not failures:
+        return (), []
+    current = [item for item in evidence if item.stale is None]
+    modes = {mode.gate: mode for mode in catalogue(basis[0].receipt.subject) if mode.barred_by is None}
+    gaps, notes = [], []
+    for _, group in itertools.groupby(failures, key=lambda failure: failure.source):
+        members = list(group)
+        source, receipt = members[0].source, members[0].receipt
+        results = [
+            result
+            for result in (failure.result for failure in members)
+            if (result.gate in modes or not in_a_gate(result))
+            and not _was_measured_again(receipt, result, current, [one.result for one in waived])
+        ]
+        if not results:
+            continue
+        said = f"an earlier version failed at {describe_size(receipt)} (in {source}), and that was not measured again"
+        if not _is_untouched(stale[id(receipt)], basis):
+            notes.append(said)
+            continue
+        for result in results:
+            mode = replace(modes[result.gate], routing=result.routing) if result.gate in modes else None
+            why = f"{said}; since then {stale[id(receipt)].stale}"
+            gaps.append(Gap(receipt.setting.world, mode, why, receipt.setting))
+    return tuple(dict.fromkeys(gaps)), notes
+
+
+def _is_untouched(failed: Evidence, basis: Sequence[Evidence]) -> bool:
     """Whether the receipts that would admit the subject leave the failing code untried.
 
     They do if one would have been just as fresh for that code, or if that code has a file that none of them used.
@@ -23,8 +66,11 @@ def is_untouched(failed: Evidence, basis: Sequence[Evidence]) -> bool:
     return any(alike) or bool(failed.remaining - used)
 
 
-def was_measured_again(failed: Receipt, result: Result, current: Sequence[Evidence], *, in_a_gate: bool) -> bool:
-    """Whether the current code has passed that mode. A crash outside any gate asks only for its setting."""
+def _was_measured_again(failed: Receipt, result: Result, current: Sequence[Evidence], waived: Sequence[Result]) -> bool:
+    """Whether the current code has passed that mode, or failed it under a waiver.
+
+    A crash outside any gate asks only for a run in its setting that came to its end.
+    """
     setting = failed.setting
     for receipt in (item.receipt for item in current):
         most = receipt.subject.limits.get("max_tokens")
@@ -35,8 +81,11 @@ def was_measured_again(failed: Receipt, result: Result, current: Sequence[Eviden
             for name in ("geometry", "recipe", "device", "world")
         )
         if alike and same_options(failed.subject.options, receipt.subject.options):
-            passed = {(r.gate, routing_of(r)) for r in receipt.results if receipt.outcome(r) == "passed"}
-            if (result.gate, routing_of(result)) in passed or (passed and not in_a_gate):
+            ended = filter(receipt.measured, receipt.results)
+            measured = {(r.gate, routing_of(r)) for r in ended if r.verdict == "passed" or r in waived}
+            if (result.gate, routing_of(result)) in measured or (
+                measured and receipt.complete and not in_a_gate(result)
+            ):
                 return True
     return False
 

@@ -18,7 +18,8 @@ from epgate.harness.inputs.models import read_model
 from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.spec import SubjectSpec, find_subject
-from epgate.harness.views.ruling import Ruling
+from epgate.harness.views.ruling import Ruling, describe_waiver
+from epgate.harness.views.text import one_line
 from epgate.receipts.coverage import describe_form, describe_size
 from epgate.receipts.decision import Assessment, Decision
 from epgate.receipts.errors import NotAdmitted
@@ -152,7 +153,7 @@ class _Intent:
             raise NotAdmitted(
                 f"Not admitted: {self}.\n{Ruling(decision, remedies.commands, len(receipt_files.opened))}"
             )
-        passed = [mode for assessment in assessments[: len(requirements)] for _, mode in assessment.passed]
+        passed = [mode for assessment in assessments[: len(requirements)] for _, mode in assessment.met]
         subject = decision.assessments[0].basis[0].receipt.subject
         if self.tokens is None and (most := subject.limits.get("max_tokens")):
             raise NotAdmitted(f"Not admitted: {self}. It declares max_tokens = {most}, so give `tokens`.")
@@ -166,6 +167,8 @@ class _Intent:
             if wanted and applies and not shown:
                 raise NotAdmitted(f"Not admitted: {self} for {argument}. The policy admits no mode of {part} {value}.")
         doubts = sorted({f"{doubt}." for found in assessments for item in found.basis for doubt in item.doubts})
+        waivers = dict.fromkeys(failure.waiver for found in assessments for failure in found.waived)
+        doubts += [one_line(f"Admitted with a waived failure: {describe_waiver(one)}") for one in waivers if one]
         if self.tokens is not None:
             return doubts
         sizes = " and at ".join(dict.fromkeys(describe_size(item.basis[0].receipt) for item in assessments))

@@ -1,7 +1,7 @@
 """Hands the pure decision what it needs: the catalogue of gates, the state of the code, and the time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,20 +12,33 @@ from epgate.harness.admission.policy_file import PolicyFile
 from epgate.harness.admission.receipt_files import ReceiptFiles
 from epgate.harness.admission.remedy import repeatable
 from epgate.harness.provenance.freshness import Checkout
-from epgate.receipts.decision import Assessment, Decision, judge
+from epgate.receipts.decision import Assessment, Decision
+from epgate.receipts.judge import judge
+from epgate.receipts.policy import Waiver
 from epgate.receipts.requirement import Evidence, ListedMode, Requirement
 from epgate.receipts.schema import Subject
+from epgate.receipts.waivers import WaiverState, holds
 from epgate.subjects.declaration import DISTRIBUTED
 
 
-def decide(policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = None) -> Decision:
+def decide(
+    policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = None, preferred: Collection[str] = ()
+) -> Decision:
     """Judge every requirement of the policy. The files must have been read with the policy's keys."""
     assessments = []
     for rule in policy.policy.require:
         checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root, options=rule.options)
         evidence = gather(checkout, receipt_files)
-        assessments += [find(requirement, evidence) for requirement in policy.requirements(rule)]
-    return Decision(tuple(assessments), tuple(receipt_files.rejected))
+        assessments += [find(requirement, evidence, preferred) for requirement in policy.requirements(rule)]
+    used = {failure.waiver for assessment in assessments for failure in assessment.waived}
+    waivers = tuple((waiver, _state(waiver, used)) for waiver in dict.fromkeys(policy.policy.waive))
+    return Decision(tuple(assessments), tuple(receipt_files.rejected), waivers)
+
+
+def _state(waiver: Waiver, used: Collection[Waiver | None]) -> WaiverState:
+    if waiver in used:
+        return "used"
+    return "unused" if holds(waiver, datetime.now(UTC)) else "expired"
 
 
 def gather(checkout: Checkout, receipt_files: ReceiptFiles) -> list[Evidence]:
@@ -38,9 +51,9 @@ def gather(checkout: Checkout, receipt_files: ReceiptFiles) -> list[Evidence]:
     ]
 
 
-def find(requirement: Requirement, evidence: Sequence[Evidence]) -> Assessment:
+def find(requirement: Requirement, evidence: Sequence[Evidence], preferred: Collection[str] = ()) -> Assessment:
     can_repeat = functools.partial(repeatable, requirement)
-    found = judge(requirement, evidence, catalogue(requirement), datetime.now(UTC), can_repeat)
+    found = judge(requirement, evidence, catalogue(requirement), datetime.now(UTC), can_repeat, preferred)
     kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}
     if (requirement.rule.share or 1) > 1 and kinds and kinds.isdisjoint(HOLDS_WEIGHTS):
         objection = f"only the kinds that hold expert weights have a `share`: {', '.join(HOLDS_WEIGHTS)}"

@@ -24,6 +24,7 @@ from epgate.receipts.requirement import Requirement, Shape, share_of
 from epgate.subjects.declaration import Kind, Limits, Reduction
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
+_GATE_NAMES = list(dict.fromkeys(gate.name for gate in GATES))
 _SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True]
 
 
@@ -42,6 +43,11 @@ class PolicyFile:
         with reading(self.path):
             routings = {self._routing(name): name for name in rule.routing or ()}
             models = [(name, self._shape(name, rule.share)) for name in rule.model] if rule.model else [(None, None)]
+            waivers = {
+                waiver: frozenset(map(self._routing, waiver.routing)) if waiver.routing else None
+                for waiver in self.policy.waive
+                if self._same_subject(waiver.subject, rule.subject)
+            }
             forms = {name: self._model(name).form for name, _ in models if name}
         recipes = {name: recipe_of(form) for name, form in forms.items()}
         age = min(filter(None, (rule.max_age, self.policy.max_age)), default=None)
@@ -59,6 +65,7 @@ class PolicyFile:
                 form=recorded(named_form(forms[one.model], activation)) if one.model else None,
                 activation=activation,
                 format=format,
+                waivers=waivers,
             )
             for one, activation, format in itertools.product(found, rule.activation or (None,), rule.format or (None,))
         ]
@@ -82,6 +89,16 @@ class PolicyFile:
                 return found
             errors.append(f"The subject {rule.subject!r} lies outside --root {root}.")
         raise UsageError(f"{self.path}: {errors[0]}")
+
+    def _same_subject(self, one: str, other: str) -> bool:
+        """However each is spelt: `./mine.py:Mine` is `mine:Mine`."""
+        if one == other:
+            return True
+        try:
+            first, second = (self.subject(Rule(subject=name)) for name in (one, other))
+        except UsageError:
+            return False
+        return (first.file, first.entry) == (second.file, second.entry)
 
     def _routing(self, name: str) -> str:
         if name in ROUTINGS:
@@ -108,6 +125,9 @@ def read_policy(path: Path) -> PolicyFile:
             policy = parse_policy(decode(read_bytes(path, MIB)))
             for rule in policy.require:
                 _check_names(rule)
+            for number, waiver in enumerate(policy.waive, 1):
+                if waiver.gate not in _GATE_NAMES:
+                    raise BadPolicy(f"[[waive]] {number}: {unknown('gate', waiver.gate, _GATE_NAMES)}")
         except BadPolicy as error:
             raise UsageError(f"bad policy: {error}") from None
         # Keys never come from the working directory, which may be the change that is being judged.
@@ -129,7 +149,7 @@ def read_trusted(files: list[Path]) -> dict[Path, keys.PublicKey]:
 
 def _check_names(rule: Rule) -> None:
     for what, names, choices in (
-        ("gate", rule.gates or (), list(dict.fromkeys(gate.name for gate in GATES))),
+        ("gate", rule.gates or (), _GATE_NAMES),
         ("limit in accept_limits", rule.accept_limits, _SWITCHES),
         ("feature", rule.features, sorted(FEATURES)),
         ("activation", rule.activation or (), ACTIVATIONS),

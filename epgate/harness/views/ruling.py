@@ -10,6 +10,7 @@ from epgate.harness.views import markdown
 from epgate.harness.views.text import COLOURS, count, for_log, one_line, quoted, say
 from epgate.receipts.coverage import describe_setting, describe_size
 from epgate.receipts.decision import Assessment, Decision, FailedResult, Gap
+from epgate.receipts.policy import Waiver
 from epgate.receipts.requirement import Requirement
 from epgate.receipts.schema import Verdict
 
@@ -28,7 +29,9 @@ class Ruling:
         assessments, rejected = self.decision.assessments, self.decision.rejected
         if self.decision.admitted:
             modes = sum(len(assessment.passed) for assessment in assessments)
-            return f"ADMITTED: {count(modes, 'required mode')} passed, for the code as it is now."
+            excused = sum(len(assessment.excused) for assessment in assessments)
+            waived = f" and {excused} failed under a waiver" if excused else ""
+            return f"ADMITTED: {count(modes, 'required mode')} passed{waived}, for the code as it is now."
         causes = [f"{count(len(rejected), 'file')} forged, damaged or untrusted"] * bool(rejected)
         for verdict, words in (("failed", "failed"), ("not_measured", "not measured")):
             if number := sum(assessment.verdict == verdict for assessment in assessments):
@@ -43,7 +46,14 @@ class Ruling:
                 yield line, ""
         for file, reason in self.decision.rejected:
             yield one_line(f"REJECTED {file}: {reason}"), COLOURS["failed"]
+        for line in self._idle_waivers():
+            yield line, COLOURS["not_measured"]
         yield self.headline, f"bold {COLOURS[self.decision.verdict]}"
+
+    def _idle_waivers(self) -> Iterator[str]:
+        for waiver, state in self.decision.waivers:
+            if state != "used":
+                yield one_line(f"{state.capitalize()} waiver: {describe_waiver(waiver)}")
 
     def show(self, console: Console) -> None:
         for line, style in self.lines():
@@ -58,6 +68,8 @@ class Ruling:
         for assessment in self.decision.assessments:
             lines += [f"{markdown.MARKS[assessment.verdict]}{markdown.span(_title(assessment))}", ""]
             lines += [markdown.block("\n".join(self._details(assessment))), ""]
+        for line in self._idle_waivers():
+            lines += [markdown.span(line), ""]
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
@@ -67,6 +79,7 @@ class Ruling:
             "receipts": self.receipts,
             "requirements": [self._json(assessment) for assessment in self.decision.assessments],
             "rejected": [{"file": file, "reason": reason} for file, reason in self.decision.rejected],
+            "waivers": [{**waiver.model_dump(mode="json"), "state": state} for waiver, state in self.decision.waivers],
         }
 
     def _json(self, assessment: Assessment) -> dict[str, Any]:
@@ -87,10 +100,8 @@ class Ruling:
                 }
                 for gap in assessment.gaps
             ],
-            "failures": [
-                {"file": failure.source, "world": failure.receipt.setting.world, **failure.result.model_dump()}
-                for failure in assessment.failures
-            ],
+            "failures": list(map(_failure_json, assessment.failures)),
+            "waived": list(map(_failure_json, assessment.waived)),
             "objections": assessment.objections,
             "notes": assessment.notes,
             "unbound": _unbound(assessment),
@@ -111,6 +122,15 @@ class Ruling:
             routings = ", ".join(dict.fromkeys(failure.result.routing for failure in members))
             yield one_line(f"  Failed at world {world}, {gate}: {routings} (in {source})")
             yield quoted(members[0].result.reason or "no reason was recorded", "    ")
+            if waiver := next(filter(None, (failure.waiver for failure in members)), None):
+                yield one_line(f"    Its waiver ended on {waiver.until}: {waiver.reason}")
+        waived: dict[tuple[int, Waiver], dict[str, None]] = {}
+        for failure in assessment.waived:
+            if failure.waiver:
+                waived.setdefault((failure.receipt.setting.world, failure.waiver), {})[failure.result.routing] = None
+        for (world, waiver), names in waived.items():
+            mode = f"world {world}, {waiver.gate}: {', '.join(names)}"
+            yield one_line(f"  Waived until {waiver.until}, the failure at {mode} ({waiver.reason})")
         for objection in assessment.objections:
             yield one_line(f"  Refused: {objection}")
         steps: dict[str, dict[tuple[int | None, str], dict[str, list[str]]]] = {}
@@ -137,6 +157,21 @@ class Ruling:
                 yield one_line(f"  Not bound: {reason}: {', '.join(names)}")
         for warning in _warnings(assessment):
             yield one_line(f"  Warning: {warning}")
+
+
+def describe_waiver(waiver: Waiver) -> str:
+    routings = f" under {', '.join(waiver.routing)}" if waiver.routing else ""
+    return f"{waiver.subject}, {waiver.gate}{routings}, until {waiver.until} ({waiver.reason})"
+
+
+def _failure_json(failure: FailedResult) -> dict[str, Any]:
+    waiver = failure.waiver and failure.waiver.model_dump(mode="json")
+    return {
+        "file": failure.source,
+        "world": failure.receipt.setting.world,
+        **failure.result.model_dump(),
+        "waiver": waiver,
+    }
 
 
 def _unbound(assessment: Assessment) -> dict[str, list[str]]:
