@@ -29,6 +29,8 @@ from epgate.subjects.protocols import ceil_div, round_up
 
 WIDE = 4096  # wide rows are fewer, which spares a subject that keeps a table of them
 NARROW = 16
+# An output that sums more channels or slots than these may round by more than a wrong row would move it.
+CHANNELS_A_COLUMN, WEIGHTED_SLOTS = 16, 2
 SPARE_TOKENS = 67  # past the limit
 ACTIVE_EVERY = 257  # tokens, where most slots are inactive
 LOCAL_EXPERTS = 257
@@ -57,7 +59,7 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     if trains:
         yield from _routed(builder, "rows {}, backward", 31, 8, wants=True)
     if driver.has_experts:  # the gate and up values are twice as many
-        yield from _routed(builder, "activations {}", 32, 8, activations=halves)
+        yield from _routed(builder, "activations {}", 32, 8, activations=halves, few_weights=True)
 
 
 def _routed(
@@ -68,7 +70,8 @@ def _routed(
     inner = NARROW if driver_of(builder.declared.kind).has_experts else builder.geometry.intermediate
     most = WIDEST if activations else widest(limits)
     for top_k, wide in ((slots, WIDE), (slots, most), (MOST_SLOTS, most)):
-        sizes = fitted(builder, *((NARROW, wide) if activations else (wide, inner)), top_k * max(world, 2), top_k, 1)
+        widths = (wide // CHANNELS_A_COLUMN, wide) if activations else (wide, inner)
+        sizes = fitted(builder, *widths, top_k * max(world, 2), top_k, 1)
         width = activations * sizes["intermediate"] or sizes["hidden"]
         wanted = ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS
         tokens = sizes["max_tokens"] = builder.tokens(wanted)
@@ -94,7 +97,11 @@ def _batch(spec: InputSpec) -> Batch:
     if spec.case.params.get("sparse"):
         tokens = np.arange(len(routes.ids))
         routes.ids[(tokens % ACTIVE_EVERY > 0) & (tokens < counts[0] - SPARE_TOKENS // 2)] = -1
-    return batch_of(spec, routes=routes)
+    batch = batch_of(spec, routes=routes)
+    if spec.case.params.get("few_weights"):
+        tokens, slots = batch.weights.shape
+        batch.weights[(torch.arange(tokens)[:, None] + torch.arange(slots)) % slots >= WEIGHTED_SLOTS] = 0
+    return batch
 
 
 @contextmanager
