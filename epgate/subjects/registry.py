@@ -47,6 +47,13 @@ BUILT_IN = {
     "torchtitan": "epgate.subjects.adapters.torchtitan_dispatcher:TorchTitan",
     "megatron": "epgate.subjects.adapters.megatron_dispatcher:Megatron",
     "megatron-router": "epgate.subjects.adapters.megatron_router:MegatronRouter",
+    "vllm": "epgate.subjects.adapters.vllm.experts:FusedExperts",
+    "vllm-router": "epgate.subjects.adapters.vllm.router:Router",
+    "vllm-mxfp4": "epgate.subjects.adapters.vllm.mxfp4:Mxfp4",
+    "vllm-modular": "epgate.subjects.adapters.vllm.modular:Modular",
+    "deepgemm": "epgate.subjects.adapters.deepgemm:DeepGemm",
+    "torchao-mxfp8": "epgate.subjects.adapters.torchao_mxfp8:EmulatedMxfp8",
+    "liger": "epgate.subjects.adapters.liger:Liger",
     **{
         f"transformers-{family}-{kind}": f"epgate.subjects.adapters.transformers_{kind}s:{name}"
         for family, name in _FAMILIES.items()

@@ -1,0 +1,1 @@
+"""vLLM's expert kernels, routers and modular kernel."""
