@@ -45,6 +45,13 @@ def choose(device: str, rank: int, nodes: list[str]) -> torch.device:
     return torch.device("cpu")
 
 
+def interpreter_problem() -> str | None:
+    """Triton's interpreter runs kernels on the host, truncates to BF16, and multiplies BF16 values as integers."""
+    if os.environ.get("TRITON_INTERPRET", "").lower() in ("", "0", "n", "no", "off", "false"):
+        return None
+    return "TRITON_INTERPRET is set, so Triton's kernels would run on the host, and wrongly in BF16 and FP8"
+
+
 def nccl_version() -> tuple[int, int, int]:
     """The version of the NCCL that is really loaded, which LD_PRELOAD can make another than torch was built with."""
     for library in (None, "libnccl.so.2"):

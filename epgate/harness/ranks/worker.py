@@ -88,8 +88,8 @@ class Worker:
         return m.SubjectLoaded(declared=self.declared, backend="gloo" if gloo else None)
 
     def _obstacle(self, order: m.CheckAvailable) -> str | None:
-        reason = None
-        if callable(unavailable := getattr(self.subject_class, "unavailable", None)):
+        reason = devices.interpreter_problem() if order.device == "cuda" else None
+        if not reason and callable(unavailable := getattr(self.subject_class, "unavailable", None)):
             try:
                 reason = unavailable(order.device, order.world, order.geometry)
             except Exception as error:
