@@ -9,12 +9,13 @@ import typer
 from rich.console import Console
 
 import epgate
-from epgate.harness.commands import diff, identify, inspect, keygen, listing, plan, replay, run, selftest, verify
+from epgate.harness.commands import diff, identify, init, inspect, keygen, listing, plan, replay, run, selftest, verify
 from epgate.harness.errors import CannotMeasure, Exit, UsageError
 from epgate.harness.ranks import launched
 from epgate.harness.views.text import one_line, say
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init.init,
     "run": run.run,
     "plan": plan.plan,
     "list": listing.listing,

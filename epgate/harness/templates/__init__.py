@@ -1,0 +1,1 @@
+"""The subjects that `init` copies, one for each kind. Nothing imports them."""
