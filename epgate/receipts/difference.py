@@ -1,9 +1,9 @@
 """What differs between receipts: from one version to the next, and from one world to another."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from epgate.receipts.coverage import Cell, Where, merge, versions
+from epgate.receipts.coverage import Cell, Where
 from epgate.receipts.schema import Receipt, Result
 
 
@@ -23,14 +23,8 @@ class ReceiptDiff:
     incomparable: list[Change] = field(default_factory=list)  # another seed or suite, so other inputs
     unchanged: int = 0
 
-    @property
-    def newly_failed(self) -> bool:
-        return any(change.new and change.new.verdict == "failed" for change in (*self.verdicts, *self.gained))
 
-
-def compare(old: Sequence[Receipt], new: Sequence[Receipt]) -> ReceiptDiff:
-    names = _names(old, new)
-    before, after = _latest(old, names), _latest(new, {})
+def compare(before: Mapping[Where, Cell], after: Mapping[Where, Cell]) -> ReceiptDiff:
     found = ReceiptDiff()
     for where in sorted(before.keys() | after.keys()):
         change = Change(where, before.get(where), after.get(where))
@@ -70,27 +64,17 @@ def world_dependent(receipts: Iterable[Receipt]) -> Iterator[tuple[Receipt, Resu
                     yield receipt, result.model_copy(update={"verdict": "failed", "reason": reason})
 
 
-def _names(old: Sequence[Receipt], new: Sequence[Receipt]) -> dict[str, str]:
-    """Old name -> new name, for a file that was given from another folder."""
+def under_new_names(old: Sequence[Receipt], new: Sequence[Receipt]) -> list[Receipt]:
+    """The old receipts, with the new name of each subject whose file was given from another folder."""
     before, after = ({receipt.subject.name for receipt in side} for side in (old, new))
     names = {}
     for name in before - after:
         same = [other for other in after - before if other.rpartition("/")[2] == name.rpartition("/")[2]]
         if len(same) == 1:
             names[name] = same[0]
-    return names
-
-
-def _latest(receipts: Iterable[Receipt], names: dict[str, str]) -> dict[Where, Cell]:
-    """Of each subject, only the version of the code that was measured last."""
-    renamed = (
-        r.model_copy(update={"subject": r.subject.model_copy(update={"name": names[r.subject.name]})})
-        if r.subject.name in names
-        else r
-        for r in receipts
-    )
-    last: dict[str, dict[Where, Cell]] = {}
-    for members in sorted(versions(renamed), key=lambda members: members[-1].created):
-        if cells := merge(members):
-            last[next(iter(cells)).subject] = cells
-    return {where: cell for cells in last.values() for where, cell in cells.items()}
+    return [
+        receipt.model_copy(update={"subject": receipt.subject.model_copy(update={"name": names[receipt.subject.name]})})
+        if receipt.subject.name in names
+        else receipt
+        for receipt in old
+    ]

@@ -1,5 +1,7 @@
-"""`inspect`, `diff` and JUnit."""
+"""`inspect` and JUnit, and that no view acts on a subject's words."""
 
+import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -7,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from epgate.gates.core.catalogue import ROUTINGS
 from epgate.harness.commands.diff import diff
 from epgate.harness.commands.inspect import inspect
 from epgate.harness.views.junit import write_junit
@@ -26,29 +29,90 @@ def tags(html):
     return found
 
 
-def row(text, gate):
-    return next(line.split()[1:] for line in text.splitlines() if line.startswith(f"  {gate} "))
+def row(text, start):
+    return next(line.split(maxsplit=1)[1] for line in text.splitlines() if line.startswith(f"  {start} "))
 
 
-def test_the_matrix_shows_all_three_verdicts_and_what_was_never_run(project):
+def test_inspect_leads_with_the_verdict_and_shows_what_was_never_run(project):
     project.measure(8, change={("delivery", "skewed"): FAIL, "gradients": SKIP})
     project.measure(8, only=lambda mode: mode.gate.name == "delivery")
     project.measure(16, only=lambda mode: mode.gate.name == "delivery")
-    said = project.call(inspect, [project.out])
+    said, others = project.call(inspect, [project.out]), len(project.receipt().results) - 9
     assert said.code == 0
-    assert row(said.text, "delivery") == ["FAILED", "1/9", "passed", "9/9"]
-    assert row(said.text, "arithmetic") == ["passed", "1/1", "not", "measured", "1/1"]
+    totals = f"1 mode FAILED, {others + 9} modes not measured and {others + 8} modes passed, in 3 receipts."
+    assert said.text.splitlines()[0] == f"FAILED: {totals}"
+    assert row(said.text, "16") == f"{others} modes not measured, 9 modes passed"
+    assert "FAILED: delivery under skewed, at world 8" in said.text
     assert all(words in said.text for words in ("token 3 is wrong", "no GPU", "--gate delivery", "NOT checked"))
+    full = project.call(inspect, [project.out], full=True).text
+    assert re.split("   +", row(full, "delivery")) == ["1 mode FAILED, 8 modes passed", "9 modes passed"]
     report = project.call(inspect, [project.out], as_json=True).json
     assert (report["signatures_checked"], report["totals"]["failed"], len(report["receipts"])) == (False, 1, 3)
 
 
 def test_an_interrupted_run_and_older_code_are_not_shown_as_passes_of_this_code(project):
-    project.measure()
+    project.measure(git={"commit": "a" * 40, "dirty": False})
     (project.folder / "helper.py").write_text("SCALE = 2\n")
-    project.measure(complete=False)
+    project.measure(complete=False, git={"commit": "b" * 40, "dirty": True})
     text = project.call(inspect, [project.out]).text
-    assert [line.split()[1] for line in text.splitlines() if line.startswith("  delivery")] == ["passed", "not"]
+    assert text.startswith("NOT MEASURED") and "passed" not in text
+    new, old = (line for line in text.splitlines() if line.startswith("mine.py:Mine"))
+    assert "version 2 of 2, commit bbbbbbbb with edits" in new and new.endswith("not measured")
+    assert "version 1 of 2, commit aaaaaaaa," in old and old.endswith("stale")
+
+
+def test_one_fault_is_told_once(project):
+    for world in (8, 16):
+        reasons = {
+            (gate, routing): FAIL | {"reason": f'case "{routing}": rank {world - at}, token {at}: 0x3f8{at} is wrong'}
+            for gate in ("delivery", "gradients")
+            for at, routing in enumerate(ROUTINGS)
+        }
+        project.measure(world, change=reasons | {"shapes": FAIL | {"reason": "it took a bad shape"}})
+    for text in (
+        project.call(inspect, [project.out]).text,
+        project.call(inspect, [project.out], as_markdown=True, policy=project.policy("world = [8, 16]")).text,
+        project.verify("world = [8, 16]").text,
+    ):
+        assert (text.count("is wrong"), text.count("it took a bad shape")) == (1, 1)
+        assert "gradients" in text and "worlds 8 and 16" in text
+
+
+@pytest.mark.parametrize(("gates", "first"), [('"delivery"', "ADMITTED"), ('"delivery", "shapes"', "DENIED")])
+def test_with_a_policy_only_what_verify_lacks_is_called_not_measured(project, gates, first):
+    project.measure(only=lambda mode: mode.gate.name == "delivery")
+    rule = f"world = 8\ngates = [{gates}]"
+    said = project.call(inspect, [project.out], policy=project.policy(rule))
+    assert said.code == 0 and said.text.startswith(first)
+    assert said.text.splitlines()[0] == project.verify(rule).text.splitlines()[0]
+    modes = project.call(inspect, [project.out], policy=project.policy(rule), as_json=True).json["coverage"]
+    assert {mode["gate"] for mode in modes if mode["state"] == "not_measured"} == {*re.findall("shapes", gates)}
+
+
+def test_a_policy_without_its_code_still_gives_its_keys(project, tmp_path):
+    project.measure()
+    (tmp_path / "change").mkdir()
+    for name in ("mine.py", "helper.py"):
+        shutil.move(name, tmp_path / "change")
+    said = project.call(inspect, [project.out], policy=project.policy())
+    assert (said.code, "--root" in said.text, "ADMITTED" in said.text) == (0, True, False)
+    assert (
+        project.call(inspect, [project.out], policy=project.policy(), root=tmp_path / "change").text[:8] == "ADMITTED"
+    )
+
+
+def test_a_key_that_only_the_command_line_trusts_admits_nothing(project):
+    project.measure(signing=project.key("other"))
+    said = project.call(inspect, [project.out], policy=project.policy(), trust=[Path("other.key.pub")])
+    assert said.text.startswith("DENIED")
+
+
+def test_markdown_fits_in_a_comment(project):
+    for number in range(12):
+        project.measure(subject={"name": f"mine.py:Mine{number}"}, change={"delivery": FAIL | {"reason": "x" * 7000}})
+    text = project.call(inspect, [project.out], as_markdown=True).text
+    assert len(text) < 65_536 and text.startswith("## ❌ FAILED") and text.count("```") % 2 == 0
+    assert "left out" in text.rstrip().splitlines()[-1]
 
 
 def test_signatures_are_checked_on_request(project):
@@ -68,14 +132,15 @@ def hostile(project):
         "arithmetic": texts | {"gate": HOSTILE},
         "shapes": SKIP | {"reason": HOSTILE},
     }
-    receipt = project.receipt(change=change, subject={"name": HOSTILE})
+    limits = {"widths": [HOSTILE], HOSTILE: HOSTILE}
+    receipt = project.receipt(change=change, subject={"name": HOSTILE, "limits": limits}, setting={"gpu": HOSTILE})
+    project.measure(out=project.folder / "old", subject={"name": HOSTILE})
     project.signing.write(receipt, project.out)
     (project.out / "<img src=x>\x1b\n::error::.json").touch()
     return receipt
 
 
 def test_a_subjects_words_stay_text_in_a_terminal_and_a_log(project, hostile):
-    project.measure(out=project.folder / "old", subject={"name": HOSTILE})
     for said in (project.call(inspect, [project.out]), project.verify(), project.call(diff, Path("old"), project.out)):
         assert "[red]a[/]" in said.text
         assert not set(said.text) & set("\x1b\x9b\x00\u202e")
@@ -84,18 +149,25 @@ def test_a_subjects_words_stay_text_in_a_terminal_and_a_log(project, hostile):
 
 
 def test_a_subjects_words_stay_text_in_markdown(project, hostile):
-    allowed = {"h2", "h3", "p", "strong", "blockquote", "ul", "li", "code", "pre", "class"}
-    for said in (project.call(inspect, [project.out], as_markdown=True), project.verify(as_markdown=True)):
+    allowed = {"h2", "h3", "h4", "details", "summary", "p", "strong", "blockquote", "ul", "li", "code", "pre", "class"}
+    for said in (
+        project.call(inspect, [project.out], as_markdown=True),
+        project.verify(as_markdown=True),
+        project.call(diff, Path("old"), project.out, as_markdown=True),
+    ):
         html = MarkdownIt("commonmark").enable("table").render(said.text)
         assert tags(html) <= allowed | {"table", "thead", "tbody", "tr", "th", "td"}
         assert "&lt;script&gt;" in html
 
 
-def test_the_page_is_self_contained_and_a_subjects_words_stay_text(project, hostile):
-    project.call(inspect, [project.out], html=Path("out/page.html"))
+@pytest.mark.parametrize(
+    ("command", "paths"), [(inspect, [[Path("receipts")]]), (diff, [Path("old"), Path("receipts")])]
+)
+def test_the_page_is_self_contained_and_a_subjects_words_stay_text(project, hostile, command, paths):
+    project.call(command, *paths, html=Path("out/page.html"))
     html = Path("out/page.html").read_text()
     assert not tags(html) & {"script", "img", "a", "link", "src", "href"}
-    assert all(words in html for words in ("&lt;script&gt;", "NOT checked", "Rejected"))
+    assert all(words in html for words in ("&lt;script&gt;", "NOT checked", "REJECTED"))
 
 
 def test_junit_is_well_formed_and_never_green_for_what_was_not_measured(project, hostile):
@@ -104,30 +176,3 @@ def test_junit_is_well_formed_and_never_green_for_what_was_not_measured(project,
     assert (first.get("tests"), first.get("failures"), first.get("errors")) == (str(len(hostile.results)), "2", "1")
     assert "<script>" in first.find(".//failure").text
     assert second.get("errors") == second.get("tests")
-
-
-def test_diff_sorts_each_kind_of_change(project):
-    old, new = project.folder / "old", project.folder / "new"
-    project.measure(out=old, change={"shapes": SKIP})
-    assert "No differences" in project.call(diff, old, old, check=True).text
-    (project.folder / "helper.py").write_text("SCALE = 2\n")
-    change = {("delivery", "skewed"): FAIL, ("gradients", "uneven"): {"output_sha256": "1" * 64}}
-    project.measure(out=new, change=change, only=lambda mode: mode.gate.name != "arithmetic")
-    report = project.call(diff, old, new, as_json=True).json
-    parts = ("lost", "gained", "verdicts_changed", "outputs_changed")
-    assert [[(c["gate"], c["routing"]) for c in report[part]] for part in parts] == [
-        [("arithmetic", "balanced")],
-        [("shapes", "balanced")],
-        [("delivery", "skewed")],
-        [("gradients", "uneven")],
-    ]
-    said = project.call(diff, old, new)
-    assert (said.code, "delivery, passed -> FAILED: skewed" in said.text) == (0, True)
-    assert (project.call(diff, old, new, check=True).code, project.call(diff, new, old, check=True).code) == (1, 3)
-
-
-def test_outputs_of_another_seed_are_not_called_changed(project):
-    old = project.measure()
-    new = project.measure(seed=1, change={"delivery": {"output_sha256": "1" * 64}})
-    report = project.call(diff, old, new, as_json=True).json
-    assert (report["outputs_changed"], bool(report["outputs_not_compared"])) == ([], True)

@@ -1,44 +1,50 @@
 """`epgate diff`."""
 
-import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from epgate.harness.commands.inspect import AsJson, Trust, TrustPolicy, open_receipts
+from epgate.harness.commands.inspect import AsJson, AsMarkdown
+from epgate.harness.commands.reading import Full, Html, Output, Policy, Reader, Root, Trust
 from epgate.harness.errors import Exit
-from epgate.harness.views import changes, terminal
-from epgate.harness.views.summary import CHECKED, UNCHECKED
-from epgate.harness.views.text import one_line, say
-from epgate.receipts.difference import compare
+from epgate.harness.review.comparison import comparison_of
+from epgate.harness.views import changes
+from epgate.harness.views.ruling import Ruling
+
+_CHECK = "Exit 1 on a new failure, and 3 on lost coverage or a weakened promise."
 
 
 def diff(
     old: Annotated[Path, typer.Argument(help="A receipt, or a folder of them, from before a change.")],
-    new: Annotated[Path, typer.Argument(help="The same from after it.")],
+    new: Annotated[
+        Path | None, typer.Argument(help="The same from after it. Left out, OLD holds both.", show_default=False)
+    ] = None,
     as_json: AsJson = False,
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 on a new failure, and 3 on lost coverage.")] = False,
+    check: Annotated[bool, typer.Option("--check", help=_CHECK)] = False,
     trust: Trust = None,
-    policy: TrustPolicy = None,
+    policy: Policy = None,
+    root: Root = None,
+    as_markdown: AsMarkdown = False,
+    html: Html = None,
+    full: Full = False,
 ) -> None:
-    """Show coverage lost and gained, verdicts changed, and modes whose output bytes changed."""
-    before, after = (open_receipts([path], trust, policy) for path in (old, new))
-    difference = compare(before.receipts, after.receipts)
-    rejected = before.rejected + after.rejected
-    if as_json:
-        files = [{"file": file, "reason": reason} for file, reason in rejected]
-        report = {"signatures_checked": after.checked, **changes.as_json(difference), "rejected": files}
-        typer.echo(json.dumps(report, indent=2))
-    else:
-        console = Console()
-        changes.show(difference, console)
-        terminal.show_rejected(rejected, console)
-        for path, receipt_files in ((old, before), (new, after)):
-            if not receipt_files.opened:
-                say(console, one_line(f"There are no receipts in {path}."), "yellow")
-        say(console, CHECKED if after.checked else UNCHECKED)
-    if rejected or (check and difference.newly_failed):
+    """Show what a change did to promises, files and libraries, verdicts and coverage."""
+    output, reader = Output(as_json, as_markdown, html, full), Reader(trust, policy, root)
+    before, after = reader.open([old]) if new else None, reader.open([new or old])
+    standing, ruling = reader.judge([new or old], after)
+    found = comparison_of(before.receipts if before else None, after.receipts, standing)
+    rejected = (before.rejected if before else []) + after.rejected
+
+    def report() -> dict[str, Any]:
+        return {
+            "signatures_checked": after.checked,
+            **changes.as_json(found),
+            "rejected": [{"file": file, "reason": reason} for file, reason in rejected],
+            "ruling": ruling.as_json() if isinstance(ruling, Ruling) else None,
+        }
+
+    output.write("epgate: what changed", changes.document(found, rejected, after.checked, ruling), report)
+    if rejected or (check and found.newly("failed")):
         raise typer.Exit(Exit.FAILED)
-    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and difference.lost) else Exit.PASSED)
+    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and found.lost_coverage) else Exit.PASSED)

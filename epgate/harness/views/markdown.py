@@ -1,42 +1,77 @@
-"""`inspect` for a pull request or a job summary. A receipt's words appear only as code, which nothing interprets."""
+"""A document for a pull request or a job summary. Words that could be taken for markup appear only as code."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from epgate.harness.views.summary import Summary
-from epgate.harness.views.text import WORDS, for_log, one_line
-from epgate.receipts.schema import Verdict
+from epgate.harness.review.coverage import State
+from epgate.harness.views import document
+from epgate.harness.views.document import Block, Line, Span
+from epgate.harness.views.text import for_log, one_line
 
-MARKS: dict[Verdict | None, str] = {"passed": "✅ ", "failed": "❌ ", "not_measured": "⚠️ ", None: ""}
-
-
-def render(summary: Summary) -> str:
-    lines = ["## epgate receipts", "", summary.headline, "", f"> **{summary.caveat}**", ""]
-    lines += rejected(summary.receipt_files.rejected)
-    for matrix in summary.matrices:
-        lines += [f"### {span(matrix.subject)}", ""]
-        lines += [f"- {name}: {span(value)}" for name, value in (("Setting", matrix.setting), *matrix.facts())]
-        lines += ["", _row(["Gate", *(f"World {world}" for world in matrix.worlds)])]
-        lines.append(_row(["---"] * (len(matrix.worlds) + 1)))
-        for gate, boxes in matrix.rows().items():
-            lines.append(_row([span(gate).replace("|", "¦"), *(MARKS[verdict] + words for verdict, words in boxes)]))
-        for problem in matrix.problems():
-            lines += ["", f"**{WORDS[problem.verdict]}**: {span(problem.where)}", ""]
-            lines.append(block(problem.reason + (f"\n\nRerun: {problem.rerun}" if problem.rerun else "")))
-        lines.append("")
-    return "\n".join(lines)
+MOST_CHARACTERS = 60_000  # GitHub refuses a comment of over 65,536
+MARKS: dict[State, str] = {
+    "passed": "✅",
+    "failed": "❌",
+    "not_measured": "⚠️",
+    "waived": "🟣",
+    "past_limit": "⚪",
+    "not_required": "⚪",
+}
+# Text in which no dialect finds markup, a link, a mention or an emoji.
+_PLAIN = re.compile(r"(?:[A-Za-z0-9 ,;=+()'-]|[.:](?= |$)|(?<=\d)[.:](?=\d)|(?<=[a-z0-9])_(?=[a-z0-9]))*")
+_CUT = "*The rest is left out for its length. The HTML page has it all.*"
 
 
-def rejected(files: list[tuple[str, str]]) -> list[str]:
-    return [f"- ❌ Rejected {span(file)}: {span(reason)}" for file, reason in files] + [""] * bool(files)
+def render(blocks: Sequence[Block]) -> str:
+    parts = list(_parts(blocks))
+    if _length(parts) > MOST_CHARACTERS:
+        parts = list(_parts([block for block in blocks if not isinstance(block, document.Fold)]))
+        while _length(parts) > MOST_CHARACTERS:
+            parts.pop()
+        parts.append(_CUT)
+    return "\n\n".join(parts) + "\n"
 
 
-def span(text: str) -> str:
-    fence = _fence(text, 1)
-    pad = " " if "`" in text or not text else ""
+def _length(parts: list[str]) -> int:
+    return sum(len(part) + 2 for part in parts)
+
+
+def _parts(blocks: Sequence[Block]) -> Iterator[str]:
+    for at, block in enumerate(blocks):
+        match block:
+            case document.Banner(text, state):
+                yield f"{'##' if at == 0 else '####'} {MARKS[state]} {_span(text)}"
+            case document.Heading(line, level):
+                yield f"{'#' * (level + 2)} {_line(line)}"
+            case document.Paragraph(line, quiet):
+                yield f"> {_line(line)}" if quiet else _line(line)
+            case document.Facts(rows):
+                yield "\n".join(f"- {_span(name)}: {_line(line)}" for name, line in rows)
+            case document.Table(heads, rows):
+                lines = [_row(map(_span, heads)), _row("---" for _ in heads), *(_row(map(_line, row)) for row in rows)]
+                yield "\n".join(lines)
+            case document.Item(line, quote, command):
+                text = "\n\n".join(filter(None, [quote, command and ": ".join(command)]))
+                yield _line(line) + (f"\n\n{_fenced(text)}" if text else "")
+            case document.Fold(title, inner, bulky=False):
+                yield "\n\n".join([f"<details><summary>{title}</summary>", *_parts(inner), "</details>"])
+
+
+def _line(line: Line) -> str:
+    return "".join(map(_span, document.punctuated(line)))
+
+
+def _span(span: Span) -> str:
+    if isinstance(span, document.Tag):
+        return f"{MARKS[span.state]} {_span(span.text)}"
+    if isinstance(span, str) and _PLAIN.fullmatch(span):
+        return span
+    text = span if isinstance(span, str) else span.text
+    fence, pad = _fence(text, 1), " " if "`" in text or not text else ""
     return f"{fence}{pad}{for_log(one_line(text))}{pad}{fence}"
 
 
-def block(text: str) -> str:
+def _fenced(text: str) -> str:
     fence = _fence(text, 3)
     return f"{fence}text\n{for_log(text)}\n{fence}"
 
@@ -45,5 +80,5 @@ def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _row(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cell.replace('|', '¦') for cell in cells)} |"

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from epgate.gates.core.case import Case
 from epgate.harness.run.deadline import work_seconds
 from epgate.harness.run.plan import SettingPlan
-from epgate.harness.views.text import count, one_line, say
+from epgate.harness.views.text import count, duration, one_line, say
 
 LOG_SECONDS = 30.0
 
@@ -20,10 +20,6 @@ def _weight(plan: SettingPlan, case: Case) -> float:
     """A case's cost, relative to other cases. Each rank adds a little, whatever the size."""
     declared, device = plan.subject.declared, plan.subject.request.device
     return 0.2 * plan.world + (work_seconds(declared.kind, case.geometry, plan.world, device) if declared else 0)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:,.0f} min"
 
 
 class RunProgress:
@@ -54,7 +50,7 @@ class RunProgress:
             cases, now = cases + 1, time.monotonic()
             self._done += _weight(plan, case)
             left = (now - self._start) * max(self._total / self._done - 1, 0)
-            line = f"{title}: {cases} of {count(plan.case_count, 'case')}; the run has about {_duration(left)} left"
+            line = f"{title}: {cases} of {count(plan.case_count, 'case')}; the run has about {duration(left)} left"
             self._bars.update(bar, completed=cases, description=line)
             if self._bars.disable and now - self._logged >= LOG_SECONDS:
                 self._logged = now

@@ -1,36 +1,57 @@
-"""`inspect` for a terminal or a log."""
+"""A document for a terminal or a log."""
+
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from epgate.harness.views.summary import Matrix, Summary
-from epgate.harness.views.text import COLOURS, WORDS, TableCell, one_line, quoted, say, say_table
+from epgate.harness.review.coverage import State
+from epgate.harness.views import document
+from epgate.harness.views.document import Block, Line
+from epgate.harness.views.text import COLOURS, Pieces, one_line, quoted, say, say_table
+
+STYLES: dict[State, str] = {
+    "passed": COLOURS["passed"],
+    "failed": COLOURS["failed"],
+    "not_measured": COLOURS["not_measured"],
+    "waived": "magenta",
+    "past_limit": "dim",
+    "not_required": "dim",
+}
 
 
-def show(summary: Summary, console: Console) -> None:
-    for matrix in summary.matrices:
-        say(console, one_line(matrix.subject), "bold")
-        for name, value in (("Setting", matrix.setting), *matrix.facts()):
-            say(console, f"  {name + ':':<11}{one_line(value)}")
-        say(console)
-        _table(matrix, console)
-        for problem in matrix.problems():
-            say(console, f"\n  {WORDS[problem.verdict]}: {one_line(problem.where)}", COLOURS[problem.verdict])
-            say(console, quoted(problem.reason, "    "))
-            if problem.rerun:
-                say(console, f"    Rerun: {one_line(problem.rerun)}")
-        say(console)
-    show_rejected(summary.receipt_files.rejected, console)
-    say(console, summary.headline, "bold")
-    say(console, summary.caveat, "" if summary.receipt_files.checked else "bold yellow")
+def show(blocks: Sequence[Block], console: Console, full: bool = False) -> None:
+    """`full` opens the folds."""
+    for block in blocks:
+        match block:
+            case document.Banner(text, state):
+                say(console, one_line(text), f"bold {STYLES[state]}")
+            case document.Heading(line, _):
+                say(console)
+                say_table(console, [[_pieces(line, "bold")]])
+            case document.Paragraph(line, quiet):
+                say_table(console, [[_pieces(line, "dim" if quiet else "")]])
+            case document.Facts(rows):
+                _indented(console, ([[(name, "dim")], _pieces(line)] for name, line in rows))
+            case document.Table(heads, rows):
+                cells = ([_pieces(line) for line in row] for row in rows)
+                _indented(console, [[[(head, "dim")] for head in heads], *cells])
+            case document.Item(line, quote, command):
+                _indented(console, [[_pieces(line)]])
+                if quote:
+                    say(console, quoted(quote, "    "))
+                if command:
+                    say(console, one_line(f"    {command[0]}: {command[1]}"))
+            case document.Fold(title, inner) if full:
+                say(console, f"\n  {one_line(title)}", "bold")
+                show(inner, console, full)
 
 
-def show_rejected(rejected: list[tuple[str, str]], console: Console) -> None:
-    for file, reason in rejected:
-        say(console, one_line(f"REJECTED {file}: {reason}"), COLOURS["failed"])
+def _indented(console: Console, rows: Iterable[Sequence[Pieces]]) -> None:
+    say_table(console, ([[("  ", ""), *first], *rest] for first, *rest in rows))
 
 
-def _table(matrix: Matrix, console: Console) -> None:
-    rows: list[list[TableCell]] = [[("  gate", "bold"), *((f"world {world}", "bold") for world in matrix.worlds)]]
-    for gate, boxes in matrix.rows().items():
-        rows.append([f"  {gate}", *((words, COLOURS[verdict] if verdict else "dim") for verdict, words in boxes)])
-    say_table(console, rows)
+def _pieces(line: Line, style: str = "") -> Pieces:
+    return [
+        (span if isinstance(span, str) else span.text, STYLES[span.state] if isinstance(span, document.Tag) else style)
+        for span in document.punctuated(line)
+    ]

@@ -9,8 +9,10 @@ from rich.text import Text
 
 from epgate.receipts.schema import Verdict
 
-TableCell = str | tuple[str, str]  # text, or text and its style
+Pieces = list[tuple[str, str]]  # each a text and its style
+TableCell = str | tuple[str, str] | Pieces
 
+SCREEN = 24  # after more lines than this, the verdict that led them is said again
 WORDS: dict[Verdict, str] = {"passed": "passed", "failed": "FAILED", "not_measured": "not measured"}
 COLOURS: dict[Verdict, str] = {"passed": "green", "failed": "bold red", "not_measured": "yellow"}
 
@@ -46,12 +48,16 @@ def say_table(console: Console, rows: Iterable[Sequence[TableCell]]) -> None:
     """Prints rows in columns at their full width: a table fitted to a narrow log would cut verdicts short."""
     table = Table.grid(padding=(0, 3))
     for row in rows:
-        cells = ((cell, "") if isinstance(cell, str) else cell for cell in row)
-        table.add_row(*(_text(console, one_line(text), style) for text, style in cells))
+        table.add_row(*(_cell(console, cell) for cell in row))
     for segments in console.render_lines(table, console.options.update_width(1 << 15), pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         console.print(line, soft_wrap=True)
+
+
+def _cell(console: Console, cell: TableCell) -> Text:
+    pieces = [(cell, "")] if isinstance(cell, str) else [cell] if isinstance(cell, tuple) else cell
+    return Text.assemble(*(_text(console, one_line(text), style) for text, style in pieces))
 
 
 def _text(console: Console, text: str, style: str) -> Text:
@@ -60,3 +66,15 @@ def _text(console: Console, text: str, style: str) -> Text:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(words: Iterable[object], most: int = 12) -> str:
+    """`a, b and c`, each once, and cut short where there are many."""
+    names = list(dict.fromkeys(map(str, words)))
+    if len(names) > most + 1:
+        names[most:] = [f"{len(names) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:,.0f} min"

@@ -1,0 +1,159 @@
+"""The section on one version of a subject: what is covered, and what is not."""
+
+from collections.abc import Iterator, Sequence
+
+from epgate.harness.review.coverage import NOT_RUN, ModeState, Version
+from epgate.harness.review.promises import stated
+from epgate.harness.views.document import Block, Code, Facts, Fold, Heading, Item, Line, Paragraph, Table, Tag, joined
+from epgate.harness.views.modes import STATES, Scope, by_fault, gist, grouped, tally, worst_state
+from epgate.harness.views.text import count, duration, listed
+from epgate.receipts.schema import Receipt
+
+MOST_FAULTS = 6  # with their messages; a fold has the rest
+
+
+def section(version: Version, label: str = "") -> Iterator[Block]:
+    scope, states = Scope(version.modes), [mode.state for mode in version.modes]
+    state = "not_required" if version.stale else worst_state(states)
+    tag = Tag("stale" if version.stale else STATES[state], state)
+    yield Heading([Code(version.subject), *([", ", label] if label else []), " ", tag], 2)
+    details = [_details(version.receipts), *_matrices(version, scope), _every_mode(version, scope)]
+    if version.stale:
+        yield Item(["It no longer counts, because ", version.stale, "."])
+        yield Fold(f"Its {count(len(states), 'mode')}", [*_covered(version, scope), *details], bulky=True)
+    else:
+        yield from (*_covered(version, scope), *details)
+
+
+def value(stated_value: object) -> Code:
+    """A declared value as its author would write it."""
+    if isinstance(stated_value, list):
+        return Code(", ".join([*map(str, stated_value[:12]), *["..."] * (len(stated_value) > 12)]) or "none")
+    return Code("any" if stated_value is None else str(stated_value))
+
+
+def commit(receipts: Sequence[Receipt]) -> str:
+    commits = [f"{r.git.commit[:8]}{' with edits' * r.git.dirty}" for r in receipts if r.git]
+    return f"commit {listed(commits, 2)}" if commits else ""
+
+
+def measured(receipts: Sequence[Receipt]) -> str:
+    first, last = (f"{end(receipt.created for receipt in receipts):%Y-%m-%d %H:%M %Z}" for end in (min, max))
+    return first if first == last else f"{first} to {last}"
+
+
+def _covered(version: Version, scope: Scope) -> Iterator[Block]:
+    yield Facts([("Declares", _declares(version.receipts[-1])), ("Setting", [scope.common or "several"])])
+    rows: list[list[Line]] = []
+    for modes in sorted(grouped(version.modes, _place), key=lambda modes: _place(modes[0])):
+        setting, world = _place(modes[0])
+        seconds = sum(mode.cell.result.seconds or 0 for mode in modes if mode.cell)
+        time = [duration(seconds)] if seconds else []
+        rows.append([[scope.label(setting)], [str(world)], time, tally(mode.state for mode in modes)])
+    kept = [at for at in range(4) if any(any(row[at]) for row in rows)]
+    heads = ["Setting", "World", "Time", "Verdicts"]
+    yield Table([heads[at] for at in kept], [[row[at] for at in kept] for row in rows])
+    yield from _problems(version.modes, scope)
+    sound = [modes for modes in grouped(version.modes, _gate) if any(mode.state == "passed" for mode in modes)]
+    sound = [modes for modes in sound if worst_state(mode.state for mode in modes) == "passed"]
+    if sound:
+        yield Item([Tag("passed", "passed"), " ", listed((modes[0].where.gate for modes in sound), 40)])
+
+
+def _problems(modes: Sequence[ModeState], scope: Scope) -> Iterator[Block]:
+    for state, words in STATES.items():
+        alike = [mode for mode in modes if mode.state == state]
+        if state in ("failed", "waived"):
+            faults = by_fault(alike, _gate, lambda mode: mode.reason)
+            for members in faults[:MOST_FAULTS]:
+                yield from _fault(members, scope)
+            if rest := faults[MOST_FAULTS:]:
+                yield Item([Tag(words, state), " ", *scope.name([mode for members in rest for mode in members])])
+                yield Fold("Their messages", [block for members in rest for block in _fault(members, scope)])
+        elif state != "passed":
+            for members in grouped(alike, lambda mode: gist(mode.reason)):
+                line, reason = [Tag(words, state), " ", *scope.name(members)], members[0].reason
+                if limit := members[0].limit:
+                    yield Item([*line, ", by ", Code(f"{limit} = False")])
+                else:
+                    yield Item(line, None if reason == NOT_RUN else reason)
+
+
+def _fault(members: list[ModeState], scope: Scope) -> Iterator[Block]:
+    def item(modes: list[ModeState]) -> Item:
+        first = modes[0]
+        rerun = first.cell.result.rerun if first.cell else None
+        line = [Tag(STATES[first.state], first.state), " ", *scope.name(modes)]
+        return Item(line, first.reason, ("Rerun", rerun) if rerun else None)
+
+    yield item(members)
+    if others := grouped(members, lambda mode: gist(mode.reason))[1:]:
+        yield Fold(count(len(others), "other message"), [item(modes) for modes in others], bulky=True)
+
+
+def _declares(receipt: Receipt) -> Line:
+    if receipt.subject.kind is None:
+        return ["nothing, as it could not be loaded"]
+    promises = stated(receipt)
+    kind = [Code(str(promises.pop("kind", receipt.subject.kind)))]
+    return joined([kind, *([Code(f"{name} = {value(one).text}")] for name, one in promises.items())], "; ")
+
+
+def _details(receipts: list[Receipt]) -> Fold:
+    own = receipts[-1].subject.code.files[0]
+    others = len({file.path for receipt in receipts for file in receipt.subject.code.files}) - 1
+    facts = {
+        "Code": [f"{own.path} ({own.sha256[:12]})" + (f" and {count(others, 'more file')}" if others else "")],
+        "Libraries": [f"{lib.name} {lib.version}" for receipt in receipts for lib in receipt.subject.code.libraries],
+        "Commit": [f"{r.git.commit[:12]}{' (dirty)' * r.git.dirty}" for r in receipts if r.git],
+        "Software": [_software(receipt) for receipt in receipts],
+        "Suite": [receipt.suite[:12] for receipt in receipts],
+        "Measured": [measured(receipts)],
+        "Notes": [note for receipt in receipts for result in receipt.results for note in result.notes],
+    }
+    rows = [(name, joined(([one] for one in dict.fromkeys(values)), "; ")) for name, values in facts.items() if values]
+    return Fold("Code, libraries and notes", [Facts(rows)])
+
+
+def _software(receipt: Receipt) -> str:
+    found = receipt.environment
+    parts = {"torch": found.torch, "CUDA": found.cuda, "driver": found.driver, "epgate": found.epgate}
+    return ", ".join(f"{name} {version}" for name, version in parts.items() if version)
+
+
+def _matrices(version: Version, scope: Scope) -> Iterator[Fold]:
+    blocks: list[Block] = []
+    for modes in grouped(version.modes, lambda mode: mode.where.setting):
+        worlds = sorted({mode.where.world for mode in modes})
+        rows = [
+            [[gate[0].where.gate], *(tally(mode.state for mode in gate if mode.where.world == at) for at in worlds)]
+            for gate in grouped(modes, _gate)
+        ]
+        if label := scope.label(modes[0].where.setting):
+            blocks.append(Paragraph([label]))
+        blocks.append(Table(["Gate", *(f"World {world}" for world in worlds)], rows))
+    yield Fold("Each gate", blocks)
+
+
+def _every_mode(version: Version, scope: Scope) -> Fold:
+    rows: list[list[Line]] = []
+    for mode in version.modes:
+        where, result = mode.where, mode.cell.result if mode.cell else None
+        place = ", ".join(filter(None, [str(where.world), scope.label(where.setting)]))
+        row: list[Line] = [[where.gate], [mode.routing], [place], [Tag(STATES[mode.state], mode.state)]]
+        if result and result.cases:
+            compared = f"{count(result.elements, 'element')} in {count(result.cases, 'case')}"
+            row += [[compared, *(f", {name}" for name in result.comparisons)]]
+            row += [[duration(result.seconds)] if result.seconds is not None else []]
+            row += [[Code(result.output_sha256[:8])] if result.output_sha256 else []]
+        rows.append(row + [[]] * (7 - len(row)))
+    heads = ["Gate", "Routing", "World", "Verdict", "Compared", "Time", "Output"]
+    return Fold("Each mode", [Table(heads, rows)], bulky=True)
+
+
+def _gate(mode: ModeState) -> str:
+    return mode.where.gate
+
+
+def _place(mode: ModeState) -> tuple[str, int]:
+    return mode.where.setting, mode.where.world
