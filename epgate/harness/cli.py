@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 import epgate
+from epgate.harness.collector import collect_seldom
 from epgate.harness.commands import diff, identify, init, inspect, keygen, listing, plan, replay, run, selftest, verify
 from epgate.harness.errors import CannotMeasure, Exit, UsageError
 from epgate.harness.ranks import launched
@@ -41,6 +42,8 @@ for name, command in COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:
+        collect_seldom()
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words == ["--version"]:
         print(f"epgate {epgate.__version__}")

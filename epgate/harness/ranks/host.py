@@ -6,7 +6,6 @@ any reason, it ends every process below it.
 
 import contextlib
 import faulthandler
-import gc
 import importlib
 import os
 import selectors
@@ -20,6 +19,7 @@ from typing import NoReturn
 
 import psutil
 
+from epgate.harness.collector import long_lived
 from epgate.harness.errors import Exit
 from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.ranks import compilers, devices, launched, process, worker
@@ -87,9 +87,9 @@ class Host:
         return m.Done()
 
     def _start_ranks(self, request: m.StartRanks) -> None:
-        for module in request.preload:
-            importlib.import_module(module)
-        gc.freeze()  # the ranks then share these pages
+        with long_lived():
+            for module in request.preload:
+                importlib.import_module(module)
         for rank in request.ranks:
             ours, theirs = socket.socketpair()
             log, stack = (self.scratch / f"{rank}.{suffix}" for suffix in ("log", "stack"))

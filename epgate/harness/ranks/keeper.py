@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from epgate.harness.collector import long_lived
 from epgate.harness.errors import Exit
 from epgate.harness.ranks import process
 
@@ -17,7 +18,8 @@ def _become_host(connection: int | None, scratch: Path) -> NoReturn:
     try:
         process.end_with_parent(signal.SIGTERM)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, process.STOPS)
-        from epgate.harness.ranks import host
+        with long_lived():
+            from epgate.harness.ranks import host
 
         code = host.main(connection, scratch)
     except BaseException:
