@@ -145,7 +145,13 @@ def test_promises_come_first_then_files_then_verdicts_then_coverage(project, for
     project.measure(subject=declaring(limits={"deterministic": False}))
     text = project.call(diff, OLD, NEW, **form).text
     order = ["WEAKENED", "4 promises weakened", "Promises weakened", "canonical_v1", "Files and libraries changed"]
-    order += ["helper.py", "Verdicts and coverage changed", "rerun", "Coverage now", "deterministic = False"]
+    order += [
+        "helper.py",
+        "Verdicts and coverage changed",
+        "past a declared limit",
+        "Coverage now",
+        "deterministic = False",
+    ]
     assert sorted(order, key=text.index) == order
 
 

@@ -42,7 +42,7 @@ def test_inspect_leads_with_the_verdict_and_shows_what_was_never_run(project):
     totals = f"1 mode FAILED, {others + 9} modes not measured and {others + 8} modes passed, in 3 receipts."
     assert said.text.splitlines()[0] == f"FAILED: {totals}"
     assert row(said.text, "16") == f"{others} modes not measured, 9 modes passed"
-    assert "FAILED: delivery under skewed, at world 8" in said.text
+    assert "1 mode FAILED: delivery under skewed, at world 8" in said.text
     assert all(words in said.text for words in ("token 3 is wrong", "no GPU", "--gate delivery", "NOT checked"))
     full = project.call(inspect, [project.out], full=True).text
     assert re.split("   +", row(full, "delivery")) == ["1 mode FAILED, 8 modes passed", "9 modes passed"]

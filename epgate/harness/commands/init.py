@@ -93,7 +93,7 @@ def init(
     say(console, "\nCommit these. To measure the subject and have it admitted:")
     say(console, one_line(f"  {command_line(['run', '--policy', str(policy)])}"), "bold")
     if model is None:
-        say(console, one_line(f"\nThat admits it for a toy only. Then set `model` and `tokens` in {policy} to yours."))
+        say(console, "\n" + one_line(f"That admits it only for a toy. Then set `model` and `tokens` in {policy}."))
     elif kind in COMPUTES_EXPERTS and (form := recorded(pinned.form)) != Form():
         words = f"{subject} computes plain SwiGLU. It is admitted only once it declares and computes {form}."
         say(console, "\n" + one_line(words), "yellow")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from epgate.harness.review.comparison import Comparison, SubjectComparison
-from epgate.harness.review.coverage import ModeState, State
+from epgate.harness.review.coverage import ModeState, State, Version
 from epgate.harness.review.dependencies import DependencyChange
 from epgate.harness.views import coverage, summary
 from epgate.harness.views.document import Banner, Block, Code, Facts, Heading, Line, Paragraph, Table, Tag, joined
@@ -14,9 +14,30 @@ from epgate.harness.views.ruling import Ruling
 from epgate.harness.views.text import count, listed
 from epgate.receipts.coverage import Cell
 from epgate.receipts.difference import Change
+from epgate.subjects.declaration import Limits
 
 MOST_NAMES = 8  # files, or libraries, with a row each
 Rows = Iterator[list[Line]]
+# What it means to a caller that a promise is weakened.
+_MEANINGS = {
+    "kind": "It follows another protocol",
+    "reduction": "Its sums may round otherwise",
+    "wire": "Rows travel in another format",
+    "features": "These are no longer tested",
+    "activations": "Models with these are no longer served",
+    "formats": "Weights in these are no longer taken",
+    "backward": "It has no gradients",
+    "inactive_slots": "It takes no id of -1",
+    "deterministic": "A rerun may give other bytes",
+    "batch_invariant": "A token's bytes may depend on its batch",
+    "world_invariant": "A token's bytes may depend on the world size",
+    "subgroups": "It works only on the default process group",
+    **{
+        name: "It takes less than it did"
+        for name in Limits.model_fields
+        if Limits.model_fields[name].default is not True
+    },
+}
 _JSON_NAMES = {
     "lost": "lost",
     "gained": "gained",
@@ -37,8 +58,16 @@ def document(
         yield from summary.caveats(checked, ruling)
     ruled = ruling.decision.rejected if isinstance(ruling, Ruling) else ()
     yield from summary.rejected([file for file in rejected if file not in ruled])
+    names = joined([Code(subject.name)] for subject in found.subjects) if len(found.subjects) < 4 else None
+    sides = [
+        ("Before", _side([one.before for one in found.subjects])),
+        ("After", _side([one.after for one in found.subjects])),
+    ]
+    yield Facts([("Compared", names or [count(len(found.subjects), "subject")]), *sides])
     before_after = ["Before", "After"]
-    yield from _table(found, "Promises weakened", ["Promise", *before_after], lambda one: _promises(one, True))
+    yield from _table(
+        found, "Promises weakened", ["Promise", *before_after, "Meaning"], lambda one: _promises(one, True)
+    )
     yield from _table(found, "Promises added", ["Promise", *before_after], lambda one: _promises(one, False))
     yield from _table(found, "Files and libraries changed", ["What", *before_after], _dependencies)
     yield from _table(found, "Verdicts and coverage changed", [*before_after, "Modes", "Gates"], _verdicts)
@@ -47,13 +76,11 @@ def document(
         yield Heading(["What the policy requires"])
         yield from ruling.requirement_blocks(messages=False)
     yield Heading(["Coverage now"])
-    yield Facts([("Before", _side(found, "before")), ("After", _side(found, "after"))])
     if number := len(found.modes("incomparable")):
         words = f"Outputs not compared in {count(number, 'mode')}: the seed or the gates differ, and so do the inputs."
         yield Paragraph([words], quiet=True)
-    for subject in found.subjects:
-        if subject.after:
-            yield from coverage.section(subject.after)
+    for version in sorted((subject.after for subject in found.subjects if subject.after), key=coverage.urgency):
+        yield from coverage.section(version)
 
 
 def headline(found: Comparison, rejected: int = 0) -> Banner:
@@ -120,7 +147,8 @@ def _table(
 def _promises(subject: SubjectComparison, weakened: bool) -> Rows:
     for change in subject.promises:
         if change.weakened == weakened:
-            yield [[Code(change.name)], [coverage.value(change.old)], _after(change.old, change.new)]
+            row = [[Code(change.name)], [coverage.value(change.old)], _after(change.old, change.new)]
+            yield [*row, [_MEANINGS.get(change.name, "The old promise no longer holds")]] if weakened else row
 
 
 def _after(old: object, new: object) -> Line:
@@ -166,13 +194,13 @@ def _modes(subject: SubjectComparison, changes: list[Change]) -> list[ModeState]
     return [after.get(change.where) or before[change.where] for change in changes]
 
 
-def _side(found: Comparison, side: str) -> Line:
-    versions = [version for subject in found.subjects if (version := getattr(subject, side))]
-    receipts = [receipt for version in versions for receipt in version.receipts]
+def _side(versions: Sequence[Version | None]) -> Line:
+    receipts = [receipt for version in versions if version for receipt in version.receipts]
     if not receipts:
         return ["no receipts"]
+    states = [mode.state for version in versions if version for mode in version.modes if mode.verdict != "not_measured"]
     when = ", ".join(filter(None, [coverage.commit(receipts), coverage.measured(receipts)]))
-    return [*tally(mode.state for version in versions for mode in version.modes), f" ({when})"]
+    return [*(tally(states) or ["nothing measured"]), f" ({when})"]
 
 
 def as_json(found: Comparison) -> dict[str, Any]:

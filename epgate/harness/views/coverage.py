@@ -15,7 +15,8 @@ MOST_FAULTS = 6  # with their messages; a fold has the rest
 def section(version: Version, label: str = "") -> Iterator[Block]:
     scope, states = Scope(version.modes), [mode.state for mode in version.modes]
     state = "not_required" if version.stale else worst_state(states)
-    tag = Tag("stale" if version.stale else STATES[state], state)
+    partly = state == "not_measured" and "passed" in states
+    tag = Tag("stale" if version.stale else "partly measured" if partly else STATES[state], state)
     yield Heading([Code(version.subject), *([", ", label] if label else []), " ", tag], 2)
     details = [_details(version.receipts), *_matrices(version, scope), _every_mode(version, scope)]
     if version.stale:
@@ -23,6 +24,11 @@ def section(version: Version, label: str = "") -> Iterator[Block]:
         yield Fold(f"Its {count(len(states), 'mode')}", [*_covered(version, scope), *details], bulky=True)
     else:
         yield from (*_covered(version, scope), *details)
+
+
+def urgency(version: Version) -> int:
+    """Sorts what a reader must see before what has passed."""
+    return len(STATES) if version.stale else list(STATES).index(worst_state(mode.state for mode in version.modes))
 
 
 def value(stated_value: object) -> Code:
@@ -43,52 +49,64 @@ def measured(receipts: Sequence[Receipt]) -> str:
 
 
 def _covered(version: Version, scope: Scope) -> Iterator[Block]:
-    yield Facts([("Declares", _declares(version.receipts[-1])), ("Setting", [scope.common or "several"])])
-    rows: list[list[Line]] = []
-    for modes in sorted(grouped(version.modes, _place), key=lambda modes: _place(modes[0])):
-        setting, world = _place(modes[0])
-        seconds = sum(mode.cell.result.seconds or 0 for mode in modes if mode.cell)
-        time = [duration(seconds)] if seconds else []
-        rows.append([[scope.label(setting)], [str(world)], time, tally(mode.state for mode in modes)])
-    kept = [at for at in range(4) if any(any(row[at]) for row in rows)]
-    heads = ["Setting", "World", "Time", "Verdicts"]
-    yield Table([heads[at] for at in kept], [[row[at] for at in kept] for row in rows])
-    yield from _problems(version.modes, scope)
-    sound = [modes for modes in grouped(version.modes, _gate) if any(mode.state == "passed" for mode in modes)]
-    sound = [modes for modes in sound if worst_state(mode.state for mode in modes) == "passed"]
-    if sound:
-        yield Item([Tag("passed", "passed"), " ", listed((modes[0].where.gate for modes in sound), 40)])
+    places = sorted(grouped(version.modes, _place), key=lambda modes: _place(modes[0]))
+    facts = [("Declares", _declares(version.receipts[-1])), ("Setting", [scope.common or "several"])]
+    if len(places) == 1:
+        world, time = version.modes[0].where.world, _time(version.modes)
+        yield Facts([*facts, ("Ran", [f"at world {world}" + (time and f", for {time}")])])
+    else:
+        yield Facts(facts)
+        rows = [
+            [
+                [scope.label(modes[0].where.setting)],
+                [str(modes[0].where.world)],
+                [_time(modes)],
+                tally(m.state for m in modes),
+            ]
+            for modes in places
+        ]
+        kept = [at for at in range(4) if any(any(row[at]) for row in rows)]
+        heads = ["Setting", "World", "Time", "Verdicts"]
+        yield Table([heads[at] for at in kept], [[row[at] for at in kept] for row in rows])
+    for state in STATES:
+        if modes := [mode for mode in version.modes if mode.state == state]:
+            yield from _items(modes, scope)
 
 
-def _problems(modes: Sequence[ModeState], scope: Scope) -> Iterator[Block]:
-    for state, words in STATES.items():
-        alike = [mode for mode in modes if mode.state == state]
-        if state in ("failed", "waived"):
-            faults = by_fault(alike, _gate, lambda mode: mode.reason)
-            for members in faults[:MOST_FAULTS]:
-                yield from _fault(members, scope)
-            if rest := faults[MOST_FAULTS:]:
-                yield Item([Tag(words, state), " ", *scope.name([mode for members in rest for mode in members])])
-                yield Fold("Their messages", [block for members in rest for block in _fault(members, scope)])
-        elif state != "passed":
-            for members in grouped(alike, lambda mode: gist(mode.reason)):
-                line, reason = [Tag(words, state), " ", *scope.name(members)], members[0].reason
-                if limit := members[0].limit:
-                    yield Item([*line, ", by ", Code(f"{limit} = False")])
-                else:
-                    yield Item(line, None if reason == NOT_RUN else reason)
+def _items(modes: list[ModeState], scope: Scope) -> Iterator[Block]:
+    """Of modes in one state: which they are, and why."""
+    state = modes[0].state
+    if state in ("failed", "waived"):
+        faults = by_fault(modes, _gate, lambda mode: mode.reason)
+        for members in faults[:MOST_FAULTS]:
+            yield from _fault(members, scope)
+        if rest := faults[MOST_FAULTS:]:
+            yield Item(_named([mode for members in rest for mode in members], scope))
+            yield Fold("Their messages", [block for members in rest for block in _fault(members, scope)])
+    elif state in ("passed", "past_limit"):
+        yield Item(_named(modes, scope))
+    else:
+        for members in grouped(modes, lambda mode: gist(mode.reason)):
+            yield Item(_named(members, scope), None if members[0].reason == NOT_RUN else members[0].reason)
+
+
+def _named(modes: list[ModeState], scope: Scope) -> Line:
+    return [*tally(mode.state for mode in modes), " ", *scope.name(modes)]
 
 
 def _fault(members: list[ModeState], scope: Scope) -> Iterator[Block]:
     def item(modes: list[ModeState]) -> Item:
-        first = modes[0]
-        rerun = first.cell.result.rerun if first.cell else None
-        line = [Tag(STATES[first.state], first.state), " ", *scope.name(modes)]
-        return Item(line, first.reason, ("Rerun", rerun) if rerun else None)
+        rerun = modes[0].cell.result.rerun if modes[0].cell else None
+        return Item(_named(modes, scope), modes[0].reason, ("Rerun", rerun) if rerun else None)
 
     yield item(members)
     if others := grouped(members, lambda mode: gist(mode.reason))[1:]:
         yield Fold(count(len(others), "other message"), [item(modes) for modes in others], bulky=True)
+
+
+def _time(modes: Sequence[ModeState]) -> str:
+    seconds = sum(mode.cell.result.seconds or 0 for mode in modes if mode.cell)
+    return duration(seconds) if seconds else ""
 
 
 def _declares(receipt: Receipt) -> Line:

@@ -82,8 +82,8 @@ class Scope:
         own = ", ".join(part for part in self._parts[setting] if part not in self._common)
         return own or "plain" * (len(self._parts) > 1)
 
-    def gates(self, modes: Sequence[ModeState], most: int = 12) -> str:
-        """Such as `rerun, and delivery and gradients under skewed`."""
+    def gates(self, modes: Sequence[ModeState]) -> str:
+        """Such as `rerun; delivery and gradients under skewed`."""
         if len(self._routings) > 3 and self._routings.keys() == {mode.where.gate for mode in modes}:
             found = {(mode.where.gate, mode.routing) for mode in modes}
             if len(found) == sum(map(len, self._routings.values())):
@@ -94,7 +94,7 @@ class Scope:
             others = sorted(self._routings[gate] - {*routings})
             words = f"every routing but {listed(others)}" if len(others) < len({*routings}) - 1 else listed(routings)
             under.setdefault(f" under {words}" if others else "", []).append(gate)
-        return "; ".join(listed(gates, most) + words for words, gates in under.items())
+        return "; ".join(listed(gates, 24) + words for words, gates in under.items())
 
     def place(self, modes: Sequence[ModeState]) -> list[str]:
         worlds, settings = sorted({mode.where.world for mode in modes}), {mode.where.setting for mode in modes}

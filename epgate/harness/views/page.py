@@ -60,7 +60,7 @@ def _table(element: Element, table: document.Table) -> None:
     for cells in table.rows:
         row = _add(body, "tr")
         for head, line in zip(table.heads, cells, strict=True):
-            # A narrow screen shows a row as a card, with each cell under its column's name.
+            # On a narrow screen a row wraps, and each cell stands under its column's name.
             cell = _add(row, "td")
             if line:
                 cell.set("data-label", inert(head))

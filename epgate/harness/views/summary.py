@@ -30,7 +30,8 @@ def document(files: ReceiptFiles, versions: Sequence[Version], ruling: Ruling | 
         yield Banner(f"{STATES[state].upper()}: {_totals(files, versions)}.", state)
         yield from caveats(files.checked, ruling)
         yield from rejected(files.rejected)
-    for members in grouped(versions, lambda version: version.subject):
+    subjects = grouped(versions, lambda version: version.subject)
+    for members in sorted(subjects, key=lambda members: min(map(coverage.urgency, members))):
         for at, version in enumerate(members):
             yield from coverage.section(version, _label(version, len(members) - at, len(members)))
 
