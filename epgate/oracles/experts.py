@@ -18,6 +18,7 @@ from epgate.oracles.activations.swiglu import swiglu
 from epgate.oracles.bounds import growth
 from epgate.oracles.interval import SATURATED as SATURATED
 from epgate.oracles.interval import Interval
+from epgate.oracles.quantised import Freedom, expert_output
 
 # The results, by name: the output, and the gradient of each input.
 OUT = "out"
@@ -57,7 +58,8 @@ class ExpertPass:
     Each method gives one result for the tokens `among`, or for a weight's gradient the experts `among`; by default
     all. It works through the routes a few experts at a time, with about `chunks` elements of rows and of
     weights, so neither need exist whole. `ids` and `weights` [G,K] and `among` are on the CPU. With `on_input` a
-    routing weight multiplies the expert's input, and not its output.
+    routing weight multiplies the expert's input, and not its output. With a `freedom` the weights are the values of
+    quantised ones, and only the output has a slack.
     """
 
     def __init__(
@@ -74,8 +76,9 @@ class ExpertPass:
         formula: Formula = SWIGLU,
         biases: ExpertWeights | None = None,
         on_input: bool = False,
+        freedom: Freedom | None = None,
     ) -> None:
-        self._formula, self._biases, self._on_input = formula, biases, on_input
+        self._formula, self._biases, self._on_input, self._freedom = formula, biases, on_input, freedom
         self._x, self._ids, self._weights, self._experts, self._grad = x, ids, weights, experts, grad
         (self._count, self._hidden, self._inner), self._device, self._chunks = sizes, device, chunks
         self._last: tuple[Tensor, _Routes] | None = None
@@ -119,12 +122,26 @@ class ExpertPass:
 
     def slack(self, name: str, among: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
         """For any finite input that does not underflow. `rows` [E] counts each expert's over all microbatches."""
+        if self._freedom:
+            return self._total(OUT, among, partial(self._quantised_slack, self._freedom))
         counts = self.rows if rows is None else rows
         return self._total(name, among, lambda routes: routes.slack(name, self._ids.shape[1], counts))
 
     @cached_property
     def rows(self) -> Tensor:
         return torch.bincount(self._ids[self._ids >= 0], minlength=self._count)
+
+    @cached_property
+    def _additions(self) -> Tensor:
+        """[G+1]: the roundings in each token's sum over slots. An expert's bias outlives a zero on its input."""
+        live = (self._ids >= 0) & ((self._weights != 0) | (self._on_input and self._biases is not None))
+        return torch.nn.functional.pad((live.sum(dim=1) - 1).clamp(min=0), (0, 1))
+
+    def _quantised_slack(self, freedom: Freedom, routes: "_Routes") -> Tensor:
+        weights = routes.gate_up, routes.down
+        out = expert_output(routes.x, routes.share, weights, routes.biases, self._formula, self._on_input, freedom)
+        additions = self._additions[routes.route // self._ids.shape[1]]
+        return out.slack + out.largest * _moved(_growth(additions), self._device)[:, :, None]
 
     def _total(self, name: str, among: Tensor | None, measure: Callable[["_Routes"], Tensor]) -> Tensor:
         (tokens, slots), by_expert, device = self._ids.shape, name in BY_EXPERT, self._device

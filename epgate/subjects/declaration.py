@@ -1,10 +1,11 @@
 """What a subject says of itself in class attributes: its kind, its arithmetic and its limits."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from epgate.subjects.protocols import ACTIVATIONS, FORMATS, Geometry
+from epgate.subjects.protocols import ACTIVATIONS, FORMATS, GROUPS, Geometry
 
 Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router", "block"]
 Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
@@ -14,6 +15,7 @@ ROUTERS: tuple[Kind, ...] = ("router", "block")  # the kinds that choose experts
 FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` and `formats`
 BIAS, WEIGHT_ON_INPUT = "bias", "weight-on-input"  # the features that such a kind needs for those forms
 LOGIT_BIAS, EXPERT_SCALE = "logit-bias", "expert-scale"  # features: a block takes these parts of a router
+QUANTISED = "quantised"  # the feature that a quantised format implies
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
     "combine": ("combine",),
@@ -49,6 +51,8 @@ class Limits(BaseModel):
     max_experts: PositiveInt | None = None
     max_local_experts: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
+    # The most FP8 products that are summed before the sum moves to FP32. False: it never does.
+    promotion_interval: Annotated[int, Field(gt=0, le=1024, multiple_of=32)] | Literal[False] = 128
 
     def excludes(self, geometry: Geometry, world: int | None, device: str) -> str | None:
         """The limit that this setting lies past, in words, or None. A single process has no `world`."""
@@ -89,8 +93,30 @@ class Declaration(BaseModel):
     # What an expert kernel can compute.
     activations: tuple[str, ...] = Field(("swiglu",), min_length=1)
     formats: tuple[str, ...] = Field(("bf16",), min_length=1)
+    format_limits: dict[str, dict[str, Any]] = {}  # by format: the limits that hold in it alone
     # Promises beyond the protocol. Each one turns on the gates that test it.
     features: tuple[str, ...] = Field((), validate_default=True)
+
+    def in_format(self, format: str) -> Self:
+        """What is declared of one format. Quantised weights have no gradients, and only fit some widths."""
+        limits = self.limits.model_dump() | _with_implied(self.format_limits.get(format, {}))
+        features = tuple(feature for feature in self.features if feature != QUANTISED)
+        if format != "bf16":
+            limits["backward"], features = False, (*features, QUANTISED)
+            for name in ("width_multiple", "intermediate_multiple"):
+                limits[name] = math.lcm(limits.get(name, 1), GROUPS.get(format, 1))
+        if "fp8" not in format:
+            limits.pop("promotion_interval", None)
+        return self.model_validate({**dict(self), "limits": limits, "format_limits": {}, "features": features})
+
+    @field_validator("format_limits")
+    @classmethod
+    def _of_declared_formats(cls, limits: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        for name, stated in limits.items():
+            if name not in info.data.get("formats", limits):
+                raise ValueError(f"{name!r} is not among the declared formats")
+            Limits.model_validate(stated)
+        return limits
 
     @field_validator("activations", "formats")
     @classmethod
@@ -115,8 +141,12 @@ class Declaration(BaseModel):
         if not isinstance(limits, dict):
             return stated
         implied = {"world_invariant": False} if stated.get("reduction") == "rank_partials" else {}
-        if limits.get("deterministic") is False:
-            implied = {"batch_invariant": False, "world_invariant": False}
-        if limits.get("batch_invariant") is False:
-            implied = {"world_invariant": False}
-        return {**stated, "limits": {**implied, **limits}}
+        return {**stated, "limits": {**implied, **_with_implied(limits)}}
+
+
+def _with_implied(limits: dict[str, Any]) -> dict[str, Any]:
+    if limits.get("batch_invariant") is False:
+        return {"world_invariant": False, **limits}
+    if limits.get("deterministic") is False:
+        return {"batch_invariant": False, "world_invariant": False, **limits}
+    return limits

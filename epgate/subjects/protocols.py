@@ -19,6 +19,7 @@ REFUSALS = (ValueError, TypeError, NotImplementedError)
 
 ACTIVATIONS = ("swiglu", "swiglu-clamp", "swiglu-clamp-after", "swiglu-oai", "situ", "geglu", "relu2")
 FORMATS = ("bf16", "fp8-block", "fp8-channel", "mxfp8", "mxfp4", "mxfp4-fp8", "int4", "nvfp4")
+GROUPS = {"mxfp8": 32, "mxfp4": 32, "mxfp4-fp8": 32, "int4": 32, "nvfp4": 16}  # these formats have no ragged one
 SCORINGS = ("softmax", "topk-softmax", "sigmoid", "topk-sigmoid", "sqrtsoftplus")
 SIZES = ("hidden", "experts", "top_k", "intermediate", "max_tokens")
 
@@ -101,6 +102,8 @@ class Experts(Protocol):
 
         With biases it also gets the keywords `b_gate_up` [E,2I] and `b_down` [E,H]. On a shard, if it declares the
         feature "expert-map", it gets global ids and `expert_map`: int32, each global id's local one or -1.
+        In a quantised format the weights are codes, and their scales are the keywords `s_gate_up` and `s_down`; in
+        nvfp4 also `g_gate_up` and `g_down`.
         """
 
 

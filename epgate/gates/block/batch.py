@@ -1,6 +1,7 @@
 """The input to one forward and backward pass through a whole block."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -18,6 +19,7 @@ from epgate.gates.experts.sparse import sparse_batch
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes, dealt
+from epgate.gates.quantised.stacks import quantises_activations
 from epgate.subjects.protocols import Geometry
 
 _GRADIENT_COLUMNS = 3  # for two tokens in three: a short sum keeps the bound on a weight's gradient tight
@@ -70,11 +72,11 @@ def revealing_batch(spec: InputSpec, routes: Routes, close: bool = False) -> Blo
     """Expert e writes one constant to each column c with c = e mod min(E, H), so the output shows the weights."""
     geometry, columns = spec.geometry, Columns(spec, len(routes.ids))
     batch = _batch(spec, routes, columns, sparse_batch, close_biases if close else ordinary_gating)
-    try:
-        point = exact_point(geometry)
-        values, exact = (point.gate, point.up), not geometry.weight_on_input
-    except NotMeasured:
-        values, exact = (1.0, 1.0), False
+    values, exact = (1.0, 1.0), False
+    if not quantises_activations(geometry):  # if it does, perhaps after the routing weight, and no value is exact
+        with suppress(NotMeasured):
+            point = exact_point(geometry)
+            values, exact = (point.gate, point.up), not geometry.weight_on_input
     column, period = np.arange(geometry.hidden), min(geometry.experts, geometry.hidden)
 
     def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -108,6 +110,7 @@ def _batch(spec: InputSpec, routes: Routes, columns: Columns, weights: Weights, 
     routed = Branch(geometry, weights(spec, routes), gate(geometry, columns, routes))
     if width := geometry.shared_intermediate:
         one = spec.reseeded(7).resized(experts=1, top_k=1, intermediate=width, bias=False, weight_on_input=False)
+        one = replace(one, case=replace(one.case, geometry=replace(one.geometry, format="bf16")))
         everyone = dealt(np.zeros((tokens, 1), np.int64), 1)
         shared = Branch(one.geometry, weights(one, everyone), shared_gating(columns) if geometry.shared_gate else None)
     dense, period = rows.normal(spec.seed + 6, geometry.hidden), max(1, geometry.hidden // _GRADIENT_COLUMNS)

@@ -13,10 +13,10 @@ from epgate.gates.core.call import Call
 from epgate.gates.core.check import Bounded, axes
 from epgate.gates.core.chunks import Ints, rows_a_chunk
 from epgate.gates.core.driver import Instance
-from epgate.gates.experts.call import fill_stacks
-from epgate.gates.experts.form import shapes
+from epgate.gates.experts.call import make_stacks
 from epgate.gates.inputs.rows import rows_at
-from epgate.oracles.experts import BIASES, BY_EXPERT, EXPERT_WEIGHTS, OUT
+from epgate.gates.quantised.stacks import stack_types
+from epgate.oracles.experts import BY_EXPERT, EXPERT_WEIGHTS, OUT
 
 # Each argument by its field of `Gating`, and the shared expert's by the routed experts' names for them.
 GATING = {"w_router": "weight", "router_bias": "bias", "logit_bias": "logit_bias", "expert_scale": "expert_scale"}
@@ -43,7 +43,7 @@ class BlockCall(Call[BlockBatch]):
     def compare(self) -> None:
         if not len(self.tokens) or OUT not in self.results:
             return
-        reference, geometry = BlockReference(self.batch, self.device), self.geometry
+        reference, geometry = BlockReference(self.batch, self.device, self.context.declared), self.geometry
         step = rows_a_chunk(geometry.top_k * geometry.hidden, self.device) * (8 if self.device.type == "cpu" else 2)
         finite = [rows_at(self.batch.x, part, self.device).isfinite().all(dim=1) for part in self._split(step)]
         sound = np.flatnonzero(torch.cat(finite).cpu().numpy())
@@ -83,7 +83,7 @@ class BlockCall(Call[BlockBatch]):
         for name, field in GATING.items():
             if (tensor := getattr(routed.gating, field)) is not None:
                 makers[name] = partial(tensor.to, self.device, copy=True)
-        makers |= {name: partial(self._stack, name) for name in shapes(self.geometry)}
+        makers |= {name: partial(self._stack, name) for name in stack_types(self.geometry)}
         if shared := batch.shared:
             makers |= {name: partial(self._shared, shared, at) for at, name in enumerate(SHARED)}
             if shared.gating:
@@ -101,13 +101,7 @@ class BlockCall(Call[BlockBatch]):
 
     def _stack(self, name: str) -> Tensor:
         if not self.stacks:
-            source, experts = self.batch.routed.experts, np.arange(self.geometry.experts)
-            for key, shape in shapes(self.geometry).items():
-                self.stacks[key] = self.guarded(key, (len(experts), *shape)).zero_()
-            fill_stacks(self.stacks["w_gate_up"], self.stacks["w_down"], source.experts, experts)
-            if self.geometry.bias and source.biases:
-                for key, bias in zip(BIASES, source.biases(experts, self.device), strict=True):
-                    self.stacks[key].copy_(bias)
+            self.stacks |= make_stacks(self, self.batch.routed.experts, np.arange(self.geometry.experts))
         return self.stacks[name].detach()
 
     def _shared(self, shared: Branch, which: int) -> Tensor:

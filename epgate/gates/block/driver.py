@@ -12,6 +12,7 @@ from epgate.gates.core.driver import Driver, Instance, Role, Sizes
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.sizes import fitted, most_rows
+from epgate.gates.quantised.stacks import OBLONG_GRIDS, scale_roles
 from epgate.subjects.protocols import Geometry, ceil_div
 
 VALUES: dict[str, Callable[[InputSpec, Routes], Batch]] = {
@@ -47,7 +48,7 @@ class BlockDriver(Driver):
     takes_any_gradient = True
 
     def arguments_of(self, geometry: Geometry) -> Mapping[str, Role]:
-        found = dict(self.arguments)
+        found = {**self.arguments, **scale_roles(geometry)}
         if geometry.router.bias:
             found["router_bias"] = "bias"
         if geometry.shared_intermediate:
@@ -74,7 +75,7 @@ class BlockDriver(Driver):
         geometry = builder.geometry
         match gate:
             case "shapes":  # no weight is square, so a transposed one has another shape
-                return sized(builder, 72, 16, 23)
+                return sized(builder, *((72, 16) if geometry.format == "bf16" else OBLONG_GRIDS), 23)
             case "rerun":
                 return sized(builder, 64, 64, 320)
             case "boundaries":

@@ -16,6 +16,7 @@ from epgate.gates.core.check import NotMeasured
 from epgate.gates.core.chunks import Ints
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
+from epgate.gates.quantised.stacks import quantises_activations
 from epgate.gates.router.batch import typical_score
 from epgate.oracles.router import Precision, Router
 from epgate.subjects.protocols import Geometry, RouterForm
@@ -57,7 +58,11 @@ class Columns:
         source, number = np.arange(self.hidden), np.full(self.hidden, -1)
         source[self._second], number[self.markers] = self._first, np.arange(count)
         self._source, self._number = (rows.anywhere(torch.from_numpy(table)) for table in (source, number))
-        self._values = rows.picked(spec.seed + 5, self.hidden, torch.tensor([-1.5, -1, -0.5, 0.5, 0.75, 1, 1.5]))
+        # Powers of two alone are quantised without loss, which keeps the bounds of FP8 experts tight.
+        values = (
+            [-2, -1, -0.5, 0.5, 1, 2] if quantises_activations(spec.geometry) else [-1.5, -1, -0.5, 0.5, 0.75, 1, 1.5]
+        )
+        self._values = rows.picked(spec.seed + 5, self.hidden, torch.tensor(values))
 
     def x(self, tokens: Tensor, slots: Tensor) -> Tensor:
         number = self._number(tokens.device)

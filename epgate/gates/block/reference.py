@@ -16,9 +16,11 @@ from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.reference import Reference
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import dealt
+from epgate.gates.quantised.stacks import freedom_of
 from epgate.oracles.bounds import BF16, growth
 from epgate.oracles.experts import OUT
 from epgate.oracles.router import Router
+from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
 
 _PRODUCT = 3  # BF16 roundings in a product with the logits' gradient: that gradient, each term, and the result
@@ -35,8 +37,10 @@ class Terms:
 class _RoundedWeights(Reference):
     """The experts' results where each routing weight has met so many more roundings in the router."""
 
-    def __init__(self, batch: ExpertBatch, geometry: Geometry, device: torch.device, roundings: int) -> None:
-        super().__init__([batch], geometry, device)
+    def __init__(
+        self, batch: ExpertBatch, geometry: Geometry, device: torch.device, roundings: int, declared: Declaration
+    ) -> None:
+        super().__init__([batch], geometry, device, freedom_of(geometry, declared, exact_weights=False))
         self._error = growth(bf16=roundings)
 
     def _slack(self, name: str, among: Tensor) -> Tensor:
@@ -45,9 +49,9 @@ class _RoundedWeights(Reference):
 
 
 class BlockReference:
-    def __init__(self, batch: BlockBatch, device: torch.device) -> None:
-        self.routed = BranchReference(batch, batch.routed, device)
-        self.shared = batch.shared and BranchReference(batch, batch.shared, device)
+    def __init__(self, batch: BlockBatch, device: torch.device, declared: Declaration) -> None:
+        self.routed = BranchReference(batch, batch.routed, device, declared)
+        self.shared = batch.shared and BranchReference(batch, batch.shared, device, declared)
 
     def by_token(self, name: str, tokens: Ints) -> Bounded:
         """The output, or the gradient of x. Each addend that is not zero may cost the running sum a rounding."""
@@ -61,7 +65,7 @@ class BlockReference:
 class BranchReference:
     """The experts' oracle is given each slot as a token of its own, so that the slots' terms stay apart."""
 
-    def __init__(self, batch: BlockBatch, branch: Branch, device: torch.device) -> None:
+    def __init__(self, batch: BlockBatch, branch: Branch, device: torch.device, declared: Declaration) -> None:
         self._batch, self._branch, self._device, self._slots = batch, branch, device, branch.geometry.top_k
         count, geometry = len(batch.weights), branch.geometry
         step = rows_a_chunk(max(self._slots * geometry.hidden, geometry.experts), device)
@@ -85,7 +89,7 @@ class BranchReference:
             x=rows.renumbered(batch.x, owners),
             grad=rows.renumbered(batch.grad, owners),
         )
-        self.experts = _RoundedWeights(by_slot, replace(geometry, top_k=1), device, self._roundings)
+        self.experts = _RoundedWeights(by_slot, replace(geometry, top_k=1), device, self._roundings, declared)
 
     def terms(self, name: str, tokens: Ints) -> list[Terms]:
         found = [self._by_slot(name, tokens)]

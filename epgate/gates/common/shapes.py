@@ -44,6 +44,7 @@ ASKED: dict[Role, tuple[str, ...]] = {
     "offsets": ("as FP32",),
     "accumulator": ("transposed",),
     "logits": ("transposed", "flattened", "as BF16", "as FP64"),
+    "scales": ("transposed",),
     "bias": ("one row too long", "as FP64"),
 }
 

@@ -70,6 +70,9 @@ class CaseBuilder:
     file_draws: tuple[RoutingSample, ...] = ()
     soak: int = 0  # further rounds asked of the gates that run sequences
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "declared", self.declared.in_format(self.geometry.format))
+
     def draws(self, count: int) -> tuple[RoutingSample, ...]:
         """`count` draws of a built-in routing, or all that were taken from a file."""
         return self.file_draws or tuple(RoutingSample(self.routing, number) for number in range(count))

@@ -60,6 +60,7 @@ class RankContext:
     _open: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.declared = self.declared.in_format(self.geometry.format)
         self.check = Checker(self.device, self.tick)
 
     @property

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from epgate.gates.inputs.routing import Routes
 
 # What an argument is, which decides the odd forms that it is tried in.
-Role = Literal["rows", "ids", "weights", "stack", "offsets", "accumulator", "logits", "bias"]
+Role = Literal["rows", "ids", "weights", "stack", "offsets", "accumulator", "logits", "bias", "scales"]
 Sizes = dict[str, int]  # changes to a geometry
 
 

@@ -16,6 +16,8 @@ from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.experts.form import formula
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import model_widths, small
+from epgate.gates.quantised.stacks import quantises_activations
+from epgate.gates.quantised.values import sweeping_batch
 from epgate.oracles.activations.formula import IDENTITY, Formula
 from epgate.oracles.interval import Interval
 from epgate.subjects.protocols import ceil_div
@@ -70,6 +72,9 @@ def run(context: RankContext) -> None:
 
 
 def _sweep(context: RankContext) -> None:
+    if quantises_activations(context.geometry):  # then x cannot hold every value, and the oracle has the bounds
+        Instance(context).call(sweeping_batch(context.spec, routes_of(context.spec))).run()
+        return
     instance, count, curves = Instance(context), width(context.geometry), formula(context.geometry)
     if not count:
         raise NotMeasured("a gate and an up value need a column each, and H is 1")

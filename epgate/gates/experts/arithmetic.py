@@ -12,7 +12,7 @@ from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.check import Bounded, axes
 from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
-from epgate.gates.core.driver import Instance
+from epgate.gates.core.driver import Instance, batch_of
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.experts.form import exact_point, formula, halves, odd_part, power_above, power_below
@@ -38,6 +38,9 @@ TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor c
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     sizes = model_widths(builder, 24 * builder.world)
+    if builder.geometry.format != "bf16":  # `promotion` asks about the GEMMs' sums
+        yield builder.case("one rounding, to nearest", None, sizes, check="quantised rounding")
+        return
     for family in FREE_ORDER_FAMILIES if builder.declared.reduction == "any_order" else FAMILIES:
         if family != "tiny" or _takes_any_term(builder.geometry):
             yield builder.case(family, None, sizes, family=family)
@@ -51,9 +54,12 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
 
 
 def run(context: RankContext) -> None:
-    {"rounding": _rounding, "accumulator": _accumulator}.get(context.params.get("check", ""), _slot_sum)(
-        Instance(context)
-    )
+    checks = {"rounding": _rounding, "accumulator": _accumulator, "quantised rounding": _quantised_rounding}
+    checks.get(context.params.get("check", ""), _slot_sum)(Instance(context))
+
+
+def _quantised_rounding(instance: Instance) -> None:
+    instance.call(batch_of(instance.spec, "every code")).run()
 
 
 def _takes_any_term(geometry: Geometry) -> bool:

@@ -16,6 +16,7 @@ from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch, from_a_file
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.rows import Rows
+from epgate.gates.quantised.encoding import Calibrated, Encoding, Spread
 from epgate.subjects.protocols import Geometry
 
 # Expert ids [n] and a device -> new BF16 tensors [n,2I,H], gate half first, and [n,H,I]. For biases, [n,2I] and [n,H].
@@ -39,6 +40,8 @@ class ExpertBatch(Batch):
     biases: ExpertWeights | None = None  # None: zeros, if the form has biases
     gated: bool = True
     wiring: Wiring | None = None
+    encoding: Encoding = field(default_factory=Spread)  # how `experts` are stored, in a quantised format
+    drift: float = 0.0  # a further share of its terms' magnitudes that a sound output may be off by
     # Tokens and experts that were given NaN or infinity, and whose results are not compared.
     spoilt_tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     spoilt_experts: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -141,6 +144,7 @@ def ordinary_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
         experts=remembered(_normal_weights(spec.geometry, spec.seed), spec.geometry),
         biases=_normal_biases(spec.geometry, spec.seed) if spec.geometry.bias else None,
         gated=spec.geometry.activation.gated,
+        encoding=Calibrated(spec.seed),
         literal=from_a_file(spec),
     )
 

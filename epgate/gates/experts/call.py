@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +12,11 @@ from epgate.gates.core.call import Call
 from epgate.gates.core.check import Bounded
 from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, rows_a_chunk
 from epgate.gates.core.driver import Instance
-from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
-from epgate.gates.experts.form import formula, shapes
+from epgate.gates.experts.batch import ExpertBatch
+from epgate.gates.experts.form import formula
 from epgate.gates.experts.reference import Reference
 from epgate.gates.inputs.rows import rows_at
+from epgate.gates.quantised.stacks import freedom_of, stack_types, weights_as_given
 from epgate.oracles.experts import BIASES, BY_EXPERT, EXPERT_WEIGHTS, OUT
 
 MAIN_GRAD = "main-grad"
@@ -27,9 +29,19 @@ def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
     weight.main_grad = accumulator  # type: ignore[attr-defined]
 
 
-def fill_stacks(gate_up: Tensor, down: Tensor, source: ExpertWeights, experts: Ints) -> None:
-    for part in chunks(len(experts), experts_a_chunk(3 * down.shape[1:].numel(), down.device)):
-        gate_up[part], down[part] = source(experts[part], down.device)
+def make_stacks(call: Call[Any], batch: ExpertBatch, experts: Ints) -> dict[str, Tensor]:
+    """These experts' weights, scales and biases, each between guard bands."""
+    geometry, device = call.geometry, call.device
+    stacks = {
+        name: call.guarded(name, (len(experts), *shape), dtype)
+        for name, (shape, dtype) in stack_types(geometry).items()
+    }
+    for part in chunks(len(experts), experts_a_chunk(3 * geometry.hidden * geometry.intermediate, device)):
+        for name, values in weights_as_given(batch, geometry, experts[part], device).items():
+            stacks[name][part] = values
+    if geometry.bias:
+        stacks["b_gate_up"][:], stacks["b_down"][:] = batch.biases(experts, device) if batch.biases else (0.0, 0.0)
+    return stacks
 
 
 class ExpertCall(Call[ExpertBatch]):
@@ -58,7 +70,7 @@ class ExpertCall(Call[ExpertBatch]):
             # The first call sees to it that large ones stay unchanged.
             return self.give(name, lambda: stack, watch=stack.numel() <= CHUNK["cpu"])
         if not self._stacks:
-            self._make_stacks()
+            self._stacks = make_stacks(self, self.batch, self.instance.local)
         is_new, stack = name not in self.given, self.give(name, lambda: self._stacks[name])
         if is_new and self._into_main_grad(name) and name in self.wants:
             if name not in self.main_grads:
@@ -68,7 +80,7 @@ class ExpertCall(Call[ExpertBatch]):
 
     def keywords(self) -> dict[str, Tensor]:
         """The arguments that only this form has."""
-        return {name: self.stack(name) for name in BIASES if self.geometry.bias}
+        return {name: self.stack(name) for name in stack_types(self.geometry) if name not in EXPERT_WEIGHTS}
 
     def result_sizes(self, stage: str) -> list[int]:
         size = len(self.instance.local) * self.geometry.hidden * self.geometry.intermediate
@@ -104,7 +116,9 @@ class ExpertCall(Call[ExpertBatch]):
         return self.keep("backward", f"the gradient of {name}", grad)
 
     def compare(self) -> None:
-        reference = Reference([self.batch], self.geometry, self.device)
+        reference = Reference(
+            [self.batch], self.geometry, self.device, freedom_of(self.geometry, self.context.declared)
+        )
         sound = np.flatnonzero(~np.isin(self.tokens, self.batch.spoilt_tokens))
         names = [name for name in _BY_TOKEN if name in self.results]
         reference.confirm(self.check, names, self.tokens[sound])
@@ -137,14 +151,6 @@ class ExpertCall(Call[ExpertBatch]):
             )
 
         self.set_output(self.invoke("experts", forward, **arguments, **more))
-
-    def _make_stacks(self) -> None:
-        local = self.instance.local
-        self._stacks = {name: self.guarded(name, (len(local), *one)) for name, one in shapes(self.geometry).items()}
-        fill_stacks(self._stacks["w_gate_up"], self._stacks["w_down"], self.batch.experts, local)
-        if self.geometry.bias:
-            values = self.batch.biases(local, self.device) if self.batch.biases else (0.0, 0.0)
-            self._stacks["b_gate_up"][:], self._stacks["b_down"][:] = values
 
     def _into_main_grad(self, name: str) -> bool:
         """Biases keep to `.grad`: trainers fuse only the weights' accumulation into the GEMM."""

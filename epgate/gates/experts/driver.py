@@ -15,6 +15,8 @@ from epgate.gates.experts.whole import covering_batch, whole_batch
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes, covering_routes
 from epgate.gates.inputs.sizes import describe, fitted, model_widths, most_rows, oblong, small
+from epgate.gates.quantised import values as quantised
+from epgate.gates.quantised.stacks import OBLONG_GRIDS, quantises_activations, scale_roles
 from epgate.oracles.experts import BIASES, DIFFERENTIABLE
 from epgate.subjects.protocols import Geometry, ceil_div
 
@@ -68,13 +70,14 @@ class ExpertDriver(Driver):
     backward_in_own_gate = True
 
     def arguments_of(self, geometry: Geometry) -> Mapping[str, Role]:
-        return {**self.arguments, "b_gate_up": "bias", "b_down": "bias"} if geometry.bias else self.arguments
+        biases: dict[str, Role] = dict.fromkeys(BIASES if geometry.bias else (), "bias")
+        return {**self.arguments, **biases, **scale_roles(geometry)}
 
     def differentiable_of(self, geometry: Geometry) -> tuple[str, ...]:
         return (*self.differentiable, *(BIASES if geometry.bias else ()))
 
     def batch(self, spec: InputSpec, values: str, routes: Routes) -> Batch:
-        return VALUES[values](spec, routes)
+        return (VALUES if spec.geometry.format == "bf16" else quantised.VALUES)[values](spec, routes)
 
     def call(self, instance: Instance, batch: Any, wants: Collection[str], after: Any) -> Call[Any]:
         return ExpertCall(instance, batch, wants, after)
@@ -83,7 +86,7 @@ class ExpertDriver(Driver):
         world, geometry = builder.world, builder.geometry
         match gate:
             case "shapes":
-                return oblong(builder, 23)
+                return oblong(builder, 23) if geometry.format == "bf16" else fitted(builder, *OBLONG_GRIDS, 4, 3, 23)
             case "rerun":  # several tiles for one expert, so that atomic additions can race
                 return small(builder, ceil_div(320, world))
             case "boundaries":
@@ -99,7 +102,8 @@ class ExpertDriver(Driver):
         if gate == "boundaries":
             yield from shape_cases(builder)
         elif gate == "payload":
-            yield builder.case("every bit of the significand", None, model_widths(builder, 192), values="all bits")
+            if not quantises_activations(builder.geometry):
+                yield builder.case("every bit of the significand", None, model_widths(builder, 192), values="all bits")
             for label in (*RANGES, "NaN tokens", "NaN experts"):
                 yield builder.case(label, None, small(builder, ceil_div(48, builder.world)), values=label)
 

@@ -7,7 +7,7 @@ from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.driver import run_case
 from epgate.gates.experts.form import is_plain
 from epgate.gates.inputs.routing import covering_tokens
-from epgate.gates.inputs.sizes import most_rows
+from epgate.gates.inputs.sizes import fitted, most_rows
 from epgate.subjects.protocols import ceil_div
 
 MORE_TOKENS = 96  # in the world, so that an expert has more than a few rows
@@ -24,8 +24,13 @@ def cases(builder: CaseBuilder, draws: int = 2) -> Iterator[Case]:
         yield builder.case(f"draw {draw.number}", draw, {"max_tokens": builder.tokens(tokens)})
     if builder.routing == "balanced" or builder.file_draws:
         yield builder.case("normal values", values="ordinary")
-    if not is_plain(geometry) and (builder.routing in ("balanced", "hot-expert") or builder.file_draws):
+    quantised = geometry.format != "bf16"
+    if (quantised or not is_plain(geometry)) and (builder.routing in ("balanced", "hot-expert") or builder.file_draws):
         yield builder.case("few terms, on both sides of every bend", values="sparse")
+    if builder.routing == "balanced" and quantised:  # serving kernels have tiles of their own for these
+        for tokens in sorted({1, builder.tokens(2)}):
+            yield builder.case(f"T={tokens}", None, {"max_tokens": tokens})
+            yield builder.case(f"T={tokens}, in several scale blocks", None, fitted(builder, 384, 256, 4, 2, tokens))
     if builder.routing == "balanced":
         needed = covering_tokens(geometry)
         tokens = builder.tokens(max(geometry.max_tokens, ceil_div(needed, world)))

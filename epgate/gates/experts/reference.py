@@ -12,8 +12,10 @@ from epgate.gates.core.check import Bounded, Checker
 from epgate.gates.core.chunks import CHUNK, CPU, WEIGHT_CHUNK, Ints
 from epgate.gates.experts.batch import ExpertBatch, ExpertWeights, Wiring
 from epgate.gates.experts.form import formula, halves
+from epgate.gates.quantised.stacks import decoded
 from epgate.oracles.bounds import growth
 from epgate.oracles.experts import BY_EXPERT, ExpertPass, through_slopes, whole_slack
+from epgate.oracles.quantised import Freedom
 from epgate.subjects.protocols import Geometry, ceil_div
 
 _SAMPLED_CHANNELS = 16
@@ -22,8 +24,13 @@ _SAMPLED_CHANNELS = 16
 class Reference:
     """For microbatches on the same weights. Their weight gradients add up; all else is asked of one batch."""
 
-    def __init__(self, batches: Sequence[ExpertBatch], geometry: Geometry, device: torch.device) -> None:
-        self.batches, self.geometry, self.device = batches, geometry, device
+    def __init__(
+        self, batches: Sequence[ExpertBatch], geometry: Geometry, device: torch.device, freedom: Freedom | None = None
+    ) -> None:
+        """`freedom` is for quantised weights, which the oracle reads from the bytes that the subject is given."""
+        if freedom:
+            batches = [replace(batch, experts=partial(decoded, batch, geometry)) for batch in batches]
+        self.batches, self.geometry, self.device, self._freedom = batches, geometry, device, freedom
         self._oracles = [self._oracle(batch, batch.experts) for batch in batches]
 
     def expect(self, name: str, among: Ints, rigid: bool = False) -> Bounded:
@@ -73,6 +80,12 @@ class Reference:
         return [self._oracle(batch, batch.wiring.weights) for batch in self.batches if batch.wiring]
 
     def _slack(self, name: str, among: Tensor) -> Tensor:
+        slack, batch = self._rounding_slack(name, among), self.batches[0]
+        if not batch.drift:
+            return slack
+        return slack + batch.drift * (slack + (self._wired or self._oracles)[0].size(name, among))
+
+    def _rounding_slack(self, name: str, among: Tensor) -> Tensor:
         wiring, rows = self.batches[0].wiring, _total([oracle.rows.clone() for oracle in self._oracles])
         if wiring is None:
             return _total([oracle.slack(name, among, rows) for oracle in self._oracles])
@@ -111,6 +124,7 @@ class Reference:
             formula=formula(geometry),
             biases=(lambda some: biases(some.numpy(), device)) if biases else None,
             on_input=geometry.weight_on_input,
+            freedom=self._freedom,
         )
 
 

@@ -15,6 +15,7 @@ from epgate.gates.core.chunks import Ints, moved
 from epgate.gates.experts.batch import ExpertBatch, ordinary_batch, remembered
 from epgate.gates.experts.form import formula, shapes
 from epgate.gates.inputs.routing import Routes
+from epgate.gates.quantised.encoding import Spread
 
 
 def sparse_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
@@ -45,4 +46,4 @@ def sparse_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
             matrices("w_down", some, device, written[some], channels, shares),
         )
 
-    return replace(ordinary_batch(spec, routes), experts=remembered(experts, geometry))
+    return replace(ordinary_batch(spec, routes), experts=remembered(experts, geometry), encoding=Spread(spec.seed))

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
-from epgate.gates.core.chunks import Ints, moved
-from epgate.gates.experts.batch import ExpertBatch, ExpertWeights, Wiring, matrices, remembered, tabled
+from epgate.gates.core.chunks import Ints
+from epgate.gates.experts.batch import ExpertBatch, ExpertWeights, Wiring, remembered, tabled
 from epgate.gates.experts.form import formula
 from epgate.gates.experts.steps import Steps as Steps
+from epgate.gates.experts.twins import Projection, Twins, random_signs
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import from_a_file
 from epgate.gates.inputs.routing import Routes
@@ -31,61 +32,6 @@ _INPUT_WEIGHTS = np.array([0, 1, 2, 1, 1, 2], np.float32)  # a negative one woul
 _GRADIENT_COLUMNS = 8  # the most of a token's that get a gradient, twins aside
 _TERMS_A_WEIGHT = 12  # that meet in a weight's gradient, on average
 _ALL_BITS = np.concatenate([np.arange(129, 256, 2), np.ones(320)])  # one value in six uses all 8 bits
-
-
-class _Twins:
-    """An axis whose second half repeats its first, rotated so that no period of a tile pairs them too."""
-
-    def __init__(self, size: int, paired: bool, signs: np.ndarray, rng: np.random.Generator) -> None:
-        self.size, self.count = size, size // 2 if paired and size > 1 else size
-        self.paired, self._turn = self.count < size, int(rng.integers(self.count)) | 1
-        self._turn %= self.count
-        # An odd size leaves one over, which is a third twin of the first.
-        first = np.arange(self.count)
-        second = self.count + (first - self._turn) % self.count if self.paired else first
-        third = np.where((first == 0) & self.paired & bool(size % 2), size - 1, first)
-        self.places = np.stack([first, second, third][: 2 + size % 2], axis=1)
-        self.factor = 2 if self.paired and size % 2 == 0 else 1
-        opposite = np.where(np.arange(size) < self.count, 1, -1)
-        opposite[0] += size % 2
-        self.signs = signs
-        self._signs, self._opposite = (rows.anywhere(torch.from_numpy(v).bfloat16()) for v in (signs, signs * opposite))
-
-    def spread(self, values: Tensor, axis: int, cancelling: bool = False) -> Tensor:
-        """From one value a pair to one a place, with each place's sign."""
-        if self.paired:
-            spans = (0, self.count), (self._turn, self.count - self._turn), (0, self._turn), (0, self.size % 2)
-            values = torch.cat([values.narrow(axis, *span) for span in spans], dim=axis)
-        signs = (self._opposite if cancelling else self._signs)(values.device)
-        return values.mul_(signs if axis == -1 else signs[:, None])
-
-
-class _Projection:
-    """One weight of every expert. It is wired at the pairs of twins (`tall`, `wide`), both [E,n]."""
-
-    def __init__(self, axes: tuple[_Twins, _Twins], tall: Ints, wide: Ints, values: np.ndarray, step: float, seed: int):
-        self._axes, self._wires, self._values = axes, (tall, wide), values * step
-        self._noise = rows.picked(seed, axes[1].count, torch.tensor([step, -step]))
-
-    def __call__(self, experts: Ints, device: torch.device, dense: bool) -> Tensor:
-        tall, wide = self._axes
-        if dense and tall.paired and wide.paired:
-            noise = matrices(self._noise, experts, tall.count, wide.count, device)
-            out = tall.spread(wide.spread(noise, -1, cancelling=True), -2, cancelling=True)
-        else:
-            out = torch.zeros(len(experts), tall.size, wide.size, dtype=torch.bfloat16, device=device)
-        row, column = (
-            tall.places[self._wires[0][experts]][..., None],
-            wide.places[self._wires[1][experts]][..., None, :],
-        )
-        flat = (np.arange(len(experts))[:, None, None, None] * tall.size + row) * wide.size + column
-        values = self._values[experts][..., None, None] * tall.signs[row] * wide.signs[column]
-        out.view(-1)[moved(flat.ravel(), device)] = moved(values.ravel(), device).bfloat16()
-        return out
-
-
-def _signs(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return (rng.integers(0, 2, shape, dtype=np.int8) * 2 - 1).astype(np.float32)
 
 
 def whole_batch(
@@ -102,8 +48,8 @@ def whole_batch(
     """
     geometry, steps, rng = spec.geometry, steps or Steps(), np.random.default_rng([spec.seed, 12])
     experts, seed = geometry.experts, 8 * spec.seed
-    columns = _Twins(geometry.hidden, not all_bits, _signs(rng, geometry.hidden), rng)
-    channels = _Twins(geometry.intermediate, not all_bits, np.ones(geometry.intermediate, np.float32), rng)
+    columns = Twins(geometry.hidden, not all_bits, random_signs(rng, geometry.hidden), rng)
+    channels = Twins(geometry.intermediate, not all_bits, np.ones(geometry.intermediate, np.float32), rng)
     sizes = torch.from_numpy(_ALL_BITS) if all_bits else torch.tensor([1.0, 2.0])
     on_input, most = geometry.weight_on_input, int(sizes.max())
     wire = most if all_bits else columns.places.shape[1]
@@ -114,16 +60,16 @@ def whole_batch(
     turn = np.random.default_rng([spec.seed, 26]).integers(0, 3, (experts, channels.count), dtype=np.int8)
     biases = []
 
-    def projection(number: int, step: float) -> _Projection:
+    def projection(number: int, step: float) -> Projection:
         """0 is the gate, 1 up and 2 down, which leaves no column and no channel out."""
         wires = np.arange(max(columns.count, channels.count))
         column = rng.permuted(np.tile(wires % columns.count, (experts, 1)), axis=1)
         channel = np.broadcast_to(wires % channels.count, column.shape)
         # Signs go by channel, so that no term of a channel's gradient cancels another.
-        values = np.take_along_axis(_signs(rng, experts, channels.count), channel, axis=1) ** bool(number)
+        values = np.take_along_axis(random_signs(rng, experts, channels.count), channel, axis=1) ** bool(number)
         values = values * rng.choice(_ALL_BITS, values.shape).astype(np.float32) if all_bits else values
         if number == 2:
-            return _Projection((columns, channels), column, channel, values, step, seed + number)
+            return Projection((columns, channels), column, channel, values, step, seed + number)
         if geometry.bias:  # of its wire's sign, so that nothing cancels
             times = rng.choice(_ALL_BITS, turn.shape) if all_bits else rng.integers(0, 2, turn.shape) * columns.factor
             bias = np.sign(values[:, : channels.count]) * times * step * steps.source(geometry)
@@ -131,7 +77,7 @@ def whole_batch(
         if not first[number][0].power:
             values = values * (np.take_along_axis(turn, channel, axis=1) != number)
         kept = (part[:, : channels.count] for part in (channel, column, values))
-        return _Projection((channels, columns), next(kept), next(kept), next(kept), step, seed + number)
+        return Projection((channels, columns), next(kept), next(kept), next(kept), step, seed + number)
 
     parts, down = [projection(number, step) for number, (_, step) in enumerate(first)], projection(2, steps.down)
 
@@ -140,7 +86,7 @@ def whole_batch(
 
     def with_down_bias() -> ExpertWeights:
         multiples = rng.choice(_ALL_BITS if all_bits else np.arange(1.0, 6), (experts, columns.count))
-        bias = multiples * _signs(rng, *multiples.shape) * units["expert output"]
+        bias = multiples * random_signs(rng, *multiples.shape) * units["expert output"]
         return tabled(torch.cat(biases, dim=1), columns.spread(torch.from_numpy(bias).bfloat16(), -1))
 
     x = rows.picked(seed + 3, columns.count, sizes * steps.x)

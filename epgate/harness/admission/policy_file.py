@@ -25,7 +25,7 @@ from epgate.subjects.declaration import Kind, Limits, Reduction
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
 _GATE_NAMES = list(dict.fromkeys(gate.name for gate in GATES))
-_SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True]
+_SWITCHES = [name for name, field in Limits.model_fields.items() if field.default is True] + ["promotion_interval"]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
         )
     stated = {name: getattr(cls, name) for name in Declaration.model_fields if getattr(cls, name, None) is not None}
     if stated.get("kind") not in FORMED:  # another kind may use these names for something else
-        stated = {name: value for name, value in stated.items() if name not in ("activations", "formats")}
+        stated = {
+            name: value for name, value in stated.items() if name not in ("activations", "formats", "format_limits")
+        }
     try:
         declared = Declaration(**stated)
     except ValidationError as error:
@@ -43,9 +45,11 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
 
 
 def _keywords(declared: Declaration) -> list[str]:
-    """Those that its features add to its one method."""
+    """Those that its features and formats add to its one method."""
     added = {BIAS: ("b_gate_up", "b_down"), "expert-map": ("expert_map",), "overwrite": ("overwrite",)}
-    return [keyword for feature in declared.features for keyword in added.get(feature, ())]
+    scales = ["s_gate_up", "s_down"] * (declared.formats != ("bf16",))
+    scales += ["g_gate_up", "g_down"] * ("nvfp4" in declared.formats)
+    return [*scales, *(keyword for feature in declared.features for keyword in added.get(feature, ()))]
 
 
 def _require(

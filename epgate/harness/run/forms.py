@@ -3,26 +3,34 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from epgate.harness.errors import UsageError
 from epgate.harness.inputs.expert_form import named_form, recorded
 from epgate.harness.inputs.model_form import PLAIN, ModelForm
 from epgate.harness.inputs.models import Model
 from epgate.harness.run.request import Request
 from epgate.receipts.schema import COMPUTES_EXPERTS
 from epgate.subjects.declaration import BIAS, FORMED, WEIGHT_ON_INPUT, Declaration
-from epgate.subjects.protocols import Geometry
-
-MEASURABLE_FORMATS = ("bf16",)
+from epgate.subjects.protocols import GROUPS, Geometry
 
 
 def in_each_form(geometry: Geometry, declared: Declaration, model: Model | None, request: Request) -> list[Geometry]:
     if declared.kind not in FORMED:
         return [geometry]
-    formats = request.formats or _chosen(declared.formats, model.form.format if model else None, PLAIN.format)
+    for name in request.formats:
+        if misfit := _misfit(replace(geometry, format=name)):
+            raise UsageError(f"{misfit}. Choose another --format or --model.")
     return [
         replace(geometry, activation=form.activation, bias=form.bias, weight_on_input=form.weight_on_input, format=name)
         for form in dict.fromkeys(_forms(declared, model, request))
-        for name in dict.fromkeys(formats)
+        for name in chosen_formats(declared, model, request)
     ]
+
+
+def chosen_formats(declared: Declaration, model: Model | None, request: Request) -> list[str]:
+    if declared.kind not in FORMED:
+        return [PLAIN.format]
+    models = model.form.format if model else None
+    return list(dict.fromkeys(request.formats or _chosen(declared.formats, models, PLAIN.format)))
 
 
 def _chosen(declared: tuple[str, ...], models: str | None, plain: str) -> tuple[str, ...]:
@@ -52,8 +60,14 @@ def unmeasurable(geometry: Geometry, declared: Declaration) -> str | None:
         return f"{geometry.activation.name} is not among the declared activations {list(declared.activations)}"
     if geometry.format not in declared.formats:
         return f"{geometry.format} is not among the declared formats {list(declared.formats)}"
-    if geometry.format not in MEASURABLE_FORMATS:
-        return f"epgate has no gates for weights in {geometry.format}; it measures {', '.join(MEASURABLE_FORMATS)}"
+    return _misfit(geometry)
+
+
+def _misfit(geometry: Geometry) -> str | None:
+    group = GROUPS.get(geometry.format, 1)
+    for letter, width in (("H", geometry.hidden), ("I", geometry.intermediate)):
+        if width % group:
+            return f"{geometry.format} cannot hold {letter} = {width}: its widths are multiples of {group}"
     return None
 
 

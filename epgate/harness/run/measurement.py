@@ -80,7 +80,8 @@ class Measurement:
             code, complete = bind(subject.spec, ()), False
             # Not even a failure is evidence about the code that is there now.
             results = [r.model_copy(update={"verdict": "not_measured", "reason": str(change)}) for r in results]
-        declared = subject.declared.model_dump(mode="json", exclude_defaults=True) if subject.declared else {}
+        stated = subject.declared and subject.declared.in_format(self.plan.geometry.format)
+        declared = stated.model_dump(mode="json", exclude_defaults=True) if stated else {}
         declared["declaration"] = dict(declared) or None
         wire = declared.pop("wire", "bf16")
         for name in ("activations", "formats"):  # evidence is of the form that ran, whatever else is declared

@@ -20,7 +20,7 @@ from epgate.harness.provenance.spec import parse
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run import shares
-from epgate.harness.run.forms import in_each_form, not_the_models, unmeasurable
+from epgate.harness.run.forms import chosen_formats, in_each_form, not_the_models, unmeasurable
 from epgate.harness.run.memory import Memory, Node
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.probe import Probe
@@ -129,9 +129,10 @@ class Planner:
         if (declared := subject.declared) is None:
             every = [(world, tokens) for tokens in self.sizes for world in self.worlds or (1,)]
             return [SettingPlan(subject, at[0], at[0] > 1, self.geometry(*at), name) for at in every]
-        settings = self._settings(declared)
         if declared.kind in ROUTERS:
-            return list(self._plan_recipes(probe, declared, settings[False, 1])) if settings else []
+            return list(self._plan_recipes(probe, declared))
+        formats = chosen_formats(declared, self.model, self.request)
+        settings = sorted({key for format in formats for key in self._settings(declared.in_format(format))})
         uneven = {world: shares.indivisible(self.geometry(world, 1).experts, world) for _, world in settings}
         if uneven and all(uneven.values()):
             raise UsageError(f"{next(iter(uneven.values()))} Give one with --world.")
@@ -140,38 +141,44 @@ class Planner:
         node = Node(self.request.device, free_host_memory(), probe.free_gpu_memory)
         for share in shares.candidates(declared.kind, self.geometry(1, 1), worlds, self.request):
             plans = []
-            for tokens, ((on_ranks, world), chosen) in itertools.product(self.sizes, settings.items()):
+            for tokens, (on_ranks, world) in itertools.product(self.sizes, settings):
                 for geometry in in_each_form(self.geometry(world, tokens), declared, self.model, self.request):
+                    stated = declared.in_format(geometry.format)
+                    if not (chosen := self._settings(stated).get((on_ranks, world))):
+                        continue
                     plan = SettingPlan(subject, world, on_ranks, geometry, name, share)
                     plan = replace(plan, form_note=not_the_models(geometry, declared, self.model))
                     skip = (
                         uneven[world]
                         or unmeasurable(geometry, declared)
                         or probe.obstacle(world, plan.geometry)
-                        or declared.limits.excludes(plan.geometry, world if on_ranks else None, self.request.device)
+                        or stated.limits.excludes(plan.geometry, world if on_ranks else None, self.request.device)
                     )
-                    plan = replace(plan, modes=tuple(self._plan_modes(plan, declared, chosen, skip)))
-                    plans.append(self._with_memory(plan, declared, node))
+                    plan = replace(plan, modes=tuple(self._plan_modes(plan, stated, chosen, skip)))
+                    plans.append(self._with_memory(plan, stated, node))
             if not (refusal := next(filter(None, map(_too_large, plans)), None)):
                 return plans
         raise UsageError(refusal)
 
-    def _plan_recipes(self, probe: Probe, declared: Declaration, chosen: Sequence[Mode]) -> Iterator[SettingPlan]:
+    def _plan_recipes(self, probe: Probe, declared: Declaration) -> Iterator[SettingPlan]:
         """A kind that chooses among the experts runs in one process, and has all of them."""
         device, name = self.request.device, self.model.name if self.model else None
         node = Node(device, free_host_memory(), probe.free_gpu_memory)
         for tokens in self.sizes:
             for geometry, family in recipes(declared, self.geometry(1, tokens), self.model, self.request).items():
+                stated = declared.in_format(geometry.format)
+                if not (chosen := self._settings(stated).get((False, 1))):
+                    continue
                 plan = SettingPlan(probe.subject, 1, False, geometry, name, family=family)
                 notes = not_the_models(geometry, declared, self.model), missing_parts(declared, self.model)
                 plan = replace(plan, form_note="; ".join(filter(None, notes)) or None)
                 skip = (
                     unfollowable(geometry, declared, self.model)
-                    or declared.limits.excludes(geometry, None, device)
+                    or stated.limits.excludes(geometry, None, device)
                     or probe.obstacle(1, geometry)
                 )
-                plan = replace(plan, modes=tuple(self._plan_modes(plan, declared, chosen, skip)))
-                plan = self._with_memory(plan, declared, node)
+                plan = replace(plan, modes=tuple(self._plan_modes(plan, stated, chosen, skip)))
+                plan = self._with_memory(plan, stated, node)
                 if refusal := _too_large(plan):
                     raise UsageError(refusal)
                 yield plan

@@ -34,8 +34,6 @@ def recipes(
 
 def unfollowable(geometry: Geometry, declared: Declaration, model: Model | None) -> str | None:
     """Why the subject cannot be measured in this recipe, if it cannot."""
-    if declared.kind == "block" and geometry.format != "bf16":
-        return f"a block is measured only with BF16 weights, and not in {geometry.format}"
     if declared.kind == "block" and model and is_latent(model.config):
         return "the model's experts work in a latent width, and a block has no projections into it and out of it"
     return impossible(geometry) or unmeasurable(geometry, declared)

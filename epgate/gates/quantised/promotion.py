@@ -1,0 +1,103 @@
+"""Do a GEMM's sums move to FP32 as often as the subject declares? Without FP8 activations they must always be there.
+
+Each sum opens with a large term and ends with its opposite. The one small term that makes the result lies a whole
+interval from both. An accumulator of 13 bits that holds it together with a large term loses all of it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from epgate.gates.block.batch import BlockBatch, block_batch
+from epgate.gates.block.driver import sized
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
+from epgate.gates.core.chunks import Ints
+from epgate.gates.core.context import RankContext
+from epgate.gates.core.driver import Instance
+from epgate.gates.experts.batch import ExpertBatch, ordinary_batch
+from epgate.gates.experts.diagonal import zero_weights
+from epgate.gates.inputs import rows
+from epgate.gates.inputs.routing import Routes, routes_of
+from epgate.gates.inputs.sizes import fitted
+from epgate.gates.quantised.encoding import Spread
+from epgate.gates.quantised.stacks import quantises_activations
+from epgate.oracles.bounds import growth
+from epgate.oracles.quantised import INSTRUCTION
+from epgate.subjects.declaration import Declaration
+from epgate.subjects.protocols import Geometry, ceil_div, round_up
+
+# How much larger the large term is: past 13 bits after the point, and for the other formats past BF16.
+_LARGE = {True: 2.0**14, False: 2.0**10}
+# FP32 keeps 9 bits of the small term or more, and the activation may treble what is lost.
+_DRIFT = growth(bf16=6)
+_TOKENS = (2, 256)  # in the world: a kernel may use other instructions for few rows than for many
+_GEMMS = {"first": "hidden", "down": "intermediate"}  # each with the width that it sums over
+
+
+def _interval(geometry: Geometry, declared: Declaration) -> int:
+    return declared.limits.promotion_interval if quantises_activations(geometry) else INSTRUCTION
+
+
+def cases(builder: CaseBuilder) -> Iterator[Case]:
+    interval = _interval(builder.geometry, builder.declared)
+    long = round_up(2 * interval + 1, 128)
+    for gemm, width in _GEMMS.items():
+        widths = (long, 128) if gemm == "first" else (128, long)
+        listed = {"the run's sizes": {}}
+        for tokens in _TOKENS:
+            if builder.declared.kind == "block":
+                listed[f"{tokens} tokens"] = sized(builder, *widths, tokens)
+            else:
+                listed[f"{tokens} tokens"] = fitted(builder, *widths, 2, 1, ceil_div(tokens, builder.world))
+        for label, sizes in listed.items():
+            case = builder.case(f"the {gemm} GEMM, at {label}", None, sizes, gemm=gemm)
+            # A sum of two intervals or less cannot keep the terms apart, and there the other GEMM may be short too.
+            if getattr(case.geometry, width) > 2 * interval:
+                yield case
+
+
+def _experts(large: bool, spec: InputSpec, routes: Routes) -> ExpertBatch:
+    """For x of ones, on which every gate and up value is 2."""
+    geometry, first = spec.geometry, spec.case.params.get("gemm") == "first"
+    at = _interval(geometry, spec.declared) if geometry.format != "bf16" else 0
+
+    def weights(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        gate_up, down = zero_weights(geometry, len(some), device)
+        long, short = (gate_up, down) if first else (down, gate_up)
+        long[:, :, at] = short[:, :, 0] = 2.0
+        if large and at:
+            size = 2 * _LARGE[quantises_activations(geometry)]
+            long[:, :, 0], long[:, :, -1] = size, -size
+        return gate_up, down
+
+    batch = ordinary_batch(spec, routes)
+    ones = rows.constant(1.0, geometry.hidden)
+    return replace(batch, x=ones, experts=weights, biases=None, encoding=Spread(spec.seed), drift=_DRIFT)
+
+
+def _batch(spec: InputSpec, large: bool) -> ExpertBatch | BlockBatch:
+    routes = routes_of(spec)
+    if spec.declared.kind != "block":
+        return _experts(large, spec, routes)
+    # With one marker column, x of ones is a token like any other.
+    one = block_batch(spec, replace(routes, ids=routes.ids[:1]), partial(_experts, large))
+    return replace(one, routes=routes, weights=torch.zeros(len(routes.ids), 0), x=one.routed.experts.x)
+
+
+def run(context: RankContext) -> None:
+    instance, findings = Instance(context), context.check.findings
+    call = instance.call(_batch(context.spec, large=True)).run(oracle=False)
+    # The large terms cancel, and a bound that counted them would allow anything.
+    call.batch, before = _batch(context.spec, large=False).placed(instance.homes), len(findings)
+    call.compare()
+    cause = "If the other gates pass, it keeps partial sums in less than FP32"
+    if quantises_activations(context.geometry):
+        interval = context.declared.limits.promotion_interval
+        cause = (
+            f"If the other gates pass, it sums more than {interval} FP8 products before it moves the sum to FP32. "
+            'Declare limits = {"promotion_interval": N}, or False if it never does'
+        )
+    findings[before:] = [replace(one, message=f"{one.message}. {cause}") for one in findings[before:]]
