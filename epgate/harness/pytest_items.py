@@ -13,10 +13,13 @@ import pytest
 from epgate.harness.api import request_of
 from epgate.harness.errors import CannotMeasure, UsageError
 from epgate.harness.ranks.cluster import Cluster
+from epgate.harness.review.coverage import mode_states
 from epgate.harness.run.measurement import Measurement
 from epgate.harness.run.plan import ModePlan, SettingPlan
 from epgate.harness.run.session import Session
+from epgate.harness.views.modes import totals, worst_state
 from epgate.harness.views.text import count, for_log, one_line, quoted
+from epgate.receipts.coverage import merge
 from epgate.receipts.difference import world_dependent
 from epgate.receipts.schema import Receipt, Result
 
@@ -123,11 +126,19 @@ class GateTests:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for problem in self.problems:
-            terminalreporter.write_line(one_line(f"epgate: {problem}"), red=True)
         if self.paths:
             folders = ", ".join(sorted(set(map(os.path.dirname, self.paths))))
+            terminalreporter.write_line(f"epgate: {self._tally()}")
             terminalreporter.write_line(one_line(f"epgate: {count(len(self.paths), 'receipt')} in {folders}"))
+        for problem in dict.fromkeys(self.problems):
+            terminalreporter.write_line(one_line(f"epgate: {problem}"), red=True)
+
+    def _tally(self) -> str:
+        """Under xdist, each worker's receipt lists the others' modes as not measured, so they are merged."""
+        modes = mode_states(merge(map(Receipt.model_validate_json, self.receipts)))
+        states = [mode.state for mode in modes if mode.cell]
+        failed = any(problem.startswith("FAILED") for problem in self.problems)
+        return totals("failed" if failed else worst_state(states), states)
 
     def _open(self, subject: type | str, options: Mapping[str, Any], folder: Path) -> Session:
         config = self._config

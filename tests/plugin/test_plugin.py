@@ -71,7 +71,9 @@ def test_the_manuals_example_reuses_ranks_and_measures_only_what_is_selected(use
     code, text = user.pytest("-k", "world2 and delivery", "-m", "epgate")
     assert code == 0, text
     assert (len(outcomes(text)), outcomes(text)["test_transport[world2-delivery-skewed]"]) == (9, "PASSED")
-    assert "epgate: 1 receipt in" in text
+    assert "epgate: 1 receipt in" in text and re.search(
+        r"epgate: NOT MEASURED: \d+ modes not measured.* 9 modes passed", text
+    )
     # Once to read its declaration, and once in each rank.
     assert (user.folder / "imports.log").read_text().split() == ["None", "2", "2"]
     (receipt,) = user.receipts()

@@ -61,6 +61,13 @@ def test_an_interrupted_run_and_older_code_are_not_shown_as_passes_of_this_code(
     assert "version 1 of 2, commit aaaaaaaa," in old and old.endswith("stale")
 
 
+def test_what_cannot_be_measured_takes_nothing_from_a_pass(project):
+    project.measure(2, subject={"limits": {"backward": False}}, change={"subgroups": SKIP})
+    text = project.call(inspect, [project.out]).text
+    assert text.startswith("PASSED: 12 modes past a declared limit, 1 mode unmeasured but not required and")
+    assert "single ranks" in text
+
+
 def test_one_fault_is_told_once(project):
     for world in (8, 16):
         reasons = {

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from epgate.gates.core.catalogue import GATES, modes
+from epgate.gates.core.catalogue import GATES, Mode, modes
 from epgate.harness.review.standing import Standing
 from epgate.receipts.coverage import Cell, Where, describe_subject, merge, versions
 from epgate.receipts.schema import Receipt, Verdict
@@ -20,7 +20,7 @@ class ModeState:
     where: Where
     state: State
     cell: Cell | None  # None: it applies to the subject, and no receipt mentions it
-    limit: str | None = None  # the one that it lies past
+    excuse: str | None = None  # why it could not have been measured
 
     @property
     def routing(self) -> str:
@@ -32,9 +32,7 @@ class ModeState:
 
     @property
     def reason(self) -> str | None:
-        if self.limit:
-            return f"the subject declares {self.limit} = False"
-        return self.cell.reason if self.cell else NOT_RUN
+        return self.excuse or (self.cell.reason if self.cell else NOT_RUN)
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,9 @@ def mode_states(cells: dict[Where, Cell], standing: Standing | None = None) -> l
     found = []
     for measured in settings.values():
         latest = max((cell.receipt for cell in measured.values()), key=lambda receipt: receipt.created)
-        limits = _applicable(measured, latest)
-        for where in measured | limits:
-            found.append(_state(where, measured.get(where), limits.get(where), latest, standing))
+        applicable = _applicable(measured, latest)
+        for where in measured | applicable:
+            found.append(_state(where, measured.get(where), applicable.get(where), latest, standing))
     return sorted(found, key=lambda mode: (gate_order(mode.where.gate), mode.where.world))
 
 
@@ -83,8 +81,8 @@ def gate_order(gate: str) -> tuple[int, str]:
     return _ORDER.get(gate, len(_ORDER)), gate
 
 
-def _applicable(measured: Collection[Where], receipt: Receipt) -> dict[Where, str | None]:
-    """Each mode of this setting at the worlds that were measured, with the limit that bars it."""
+def _applicable(measured: Collection[Where], receipt: Receipt) -> dict[Where, Mode]:
+    """Each mode of this setting, at the worlds that were measured."""
     subject, first = receipt.subject, next(iter(measured))
     applicable = modes(subject.kind or "", subject.limits, subject.features, receipt.setting.device)
     every = worlds = {where.world for where in measured}
@@ -93,22 +91,23 @@ def _applicable(measured: Collection[Where], receipt: Receipt) -> dict[Where, st
         worlds = {where.world for where in measured if where.gate in ranked}
     alone = {where.gate for where in measured} - {mode.gate.name for mode in applicable if mode.on_ranks}
     return {
-        Where(first.subject, first.setting, world, mode.gate.name, mode.routing): mode.barred_by
+        Where(first.subject, first.setting, world, mode.gate.name, mode.routing): mode
         for mode in applicable
         for world in sorted(worlds - {*mode.not_at} if mode.on_ranks else every & {1} if alone else ())
     }
 
 
-def _state(where: Where, cell: Cell | None, limit: str | None, latest: Receipt, standing: Standing | None) -> ModeState:
+def _state(where: Where, cell: Cell | None, mode: Mode | None, latest: Receipt, standing: Standing | None) -> ModeState:
     if cell and cell.verdict != "not_measured":
         waived = standing and standing.waives(cell.receipt, cell.result)
         return ModeState(where, "waived" if waived else cell.verdict, cell)
-    if limit:
-        return ModeState(where, "past_limit", cell, limit)
-    optional = (
-        standing and standing.names(latest) and not standing.lacks(latest, where.world, where.gate, where.routing)
-    )
-    return ModeState(where, "not_required" if optional else "not_measured", cell)
+    if mode and mode.barred_by:
+        return ModeState(where, "past_limit", cell, f"the subject declares {mode.barred_by} = False")
+    moot = mode.moot(where.world) if mode else None
+    required = not moot
+    if standing and standing.names(latest):
+        required = standing.lacks(latest, where.world, where.gate, where.routing)
+    return ModeState(where, "not_measured" if required else "not_required", cell, moot)
 
 
 def _settings(states: Sequence[ModeState]) -> set[tuple[str, str, int]]:

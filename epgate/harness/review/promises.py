@@ -9,9 +9,16 @@ from epgate.subjects.declaration import Declaration, Limits
 
 _LIMIT_DEFAULTS = Limits().model_dump(mode="json")
 _DEFAULTS = Declaration(kind="transport").model_dump(mode="json", exclude={"kind", "limits"}) | _LIMIT_DEFAULTS
-# A limit is strongest at its default, which rules nothing out.
-_STRONGEST = dict(_LIMIT_DEFAULTS)
-_WEAKEST = {"reduction": "any_order"}
+# These defaults rule nothing out. A default that is a number may be bettered.
+_STRONGEST = {name: default for name, default in _LIMIT_DEFAULTS.items() if default is True or default is None}
+_WEAKEST = {"reduction": "any_order", "promotion_interval": False}
+
+
+def _roomier(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether a capacity differs only in a larger size."""
+    sizes = ("factor", "rows")
+    return all(old.get(key) == new.get(key) or (key in sizes and new[key] > old[key]) for key in old | new)
+
 
 # Whether the second value promises all that the first did.
 _KEEPS: dict[str, Callable[[Any, Any], bool]] = {
@@ -21,6 +28,8 @@ _KEEPS: dict[str, Callable[[Any, Any], bool]] = {
     ),
     **{name: lambda old, new: new >= old for name in _LIMIT_DEFAULTS if name.startswith("max_")},
     **{name: lambda old, new: old % new == 0 for name in _LIMIT_DEFAULTS if name.endswith("_multiple")},
+    "promotion_interval": lambda old, new: 0 < new <= old,
+    "capacity": _roomier,
 }
 
 
@@ -69,5 +78,5 @@ def _keeps(name: str, old: Any, new: Any) -> bool:
         return False
     try:
         return _KEEPS[name](old, new)
-    except (TypeError, ZeroDivisionError):  # a receipt may hold any JSON here
+    except (AttributeError, KeyError, TypeError, ZeroDivisionError):  # a receipt may hold any JSON here
         return False

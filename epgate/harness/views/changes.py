@@ -20,6 +20,7 @@ MOST_NAMES = 8  # files, or libraries, with a row each
 Rows = Iterator[list[Line]]
 # What it means to a caller that a promise is weakened.
 _MEANINGS = {
+    **dict.fromkeys(Limits.model_fields, "It takes less than it did"),
     "kind": "It follows another protocol",
     "reduction": "Its sums may round otherwise",
     "wire": "Rows travel in another format",
@@ -32,11 +33,11 @@ _MEANINGS = {
     "batch_invariant": "A token's bytes may depend on its batch",
     "world_invariant": "A token's bytes may depend on the world size",
     "subgroups": "It works only on the default process group",
-    **{
-        name: "It takes less than it did"
-        for name in Limits.model_fields
-        if Limits.model_fields[name].default is not True
-    },
+    "promotion_interval": "Its FP8 sums lose more",
+    "fp32_routing_weights": "It narrows routing weights to BF16",
+    "unequal_tokens": "Every rank must have the same number of tokens",
+    "dropless": "It may drop routes",
+    "capacity": "It may drop other routes, or more",
 }
 _JSON_NAMES = {
     "lost": "lost",

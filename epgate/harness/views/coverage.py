@@ -50,7 +50,7 @@ def measured(receipts: Sequence[Receipt]) -> str:
 
 def _covered(version: Version, scope: Scope) -> Iterator[Block]:
     places = sorted(grouped(version.modes, _place), key=lambda modes: _place(modes[0]))
-    facts = [("Declares", _declares(version.receipts[-1])), ("Setting", [scope.common or "several"])]
+    facts = [("Declares", _declares(version.receipts)), ("Setting", [scope.common or "several"])]
     if len(places) == 1:
         world, time = version.modes[0].where.world, _time(version.modes)
         yield Facts([*facts, ("Ran", [f"at world {world}" + (time and f", for {time}")])])
@@ -109,12 +109,19 @@ def _time(modes: Sequence[ModeState]) -> str:
     return duration(seconds) if seconds else ""
 
 
-def _declares(receipt: Receipt) -> Line:
-    if receipt.subject.kind is None:
+def _declares(receipts: list[Receipt]) -> Line:
+    """A limit may hold in one format only, and so differ between receipts."""
+    every = [
+        [str(one) if name == "kind" else f"{name} = {value(one).text}" for name, one in stated(receipt).items()]
+        for receipt in receipts
+        if receipt.subject.kind
+    ]
+    if not every:
         return ["nothing, as it could not be loaded"]
-    promises = stated(receipt)
-    kind = [Code(str(promises.pop("kind", receipt.subject.kind)))]
-    return joined([kind, *([Code(f"{name} = {value(one).text}")] for name, one in promises.items())], "; ")
+    found = sorted(dict.fromkeys(words for own in every for words in own), key=lambda words: "=" in words)
+    always = [[Code(words)] for words in found if all(words in own for own in every)]
+    sometimes = [[Code(words), " in some settings"] for words in found if [Code(words)] not in always]
+    return joined([*always, *sometimes], "; ")
 
 
 def _details(receipts: list[Receipt]) -> Fold:

@@ -33,6 +33,10 @@ def tally(states: Iterable[State]) -> list[Span]:
     return joined(([tag] for tag in tags(states)), " ")
 
 
+def totals(verdict: State, states: Iterable[State]) -> str:
+    return f"{STATES[verdict].upper()}: {listed(tag.text for tag in tags(states)) or 'no mode ran'}"
+
+
 def worst_state(states: Iterable[State]) -> State:
     """What lies past a limit or is not required takes nothing from a pass, and alone is none."""
     found = set(states)

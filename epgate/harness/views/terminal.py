@@ -27,16 +27,16 @@ def show(blocks: Sequence[Block], console: Console, full: bool = False) -> None:
                 say(console, one_line(text), f"bold {STYLES[state]}")
             case document.Heading(line, _):
                 say(console)
-                say_table(console, [[_pieces(line, "bold")]])
+                say_table(console, [[pieces(line, "bold")]])
             case document.Paragraph(line, quiet):
-                say_table(console, [[_pieces(line, "dim" if quiet else "")]])
+                say_table(console, [[pieces(line, "dim" if quiet else "")]])
             case document.Facts(rows):
-                _indented(console, ([[(name, "dim")], _pieces(line)] for name, line in rows))
+                _indented(console, ([[(name, "dim")], pieces(line)] for name, line in rows))
             case document.Table(heads, rows):
-                cells = ([_pieces(line) for line in row] for row in rows)
+                cells = ([pieces(line) for line in row] for row in rows)
                 _indented(console, [[[(head, "dim")] for head in heads], *cells])
             case document.Item(line, quote, command):
-                _indented(console, [[_pieces(line)]])
+                _indented(console, [[pieces(line)]])
                 if quote:
                     say(console, quoted(quote, "    "))
                 if command:
@@ -50,7 +50,7 @@ def _indented(console: Console, rows: Iterable[Sequence[Pieces]]) -> None:
     say_table(console, ([[("  ", ""), *first], *rest] for first, *rest in rows))
 
 
-def _pieces(line: Line, style: str = "") -> Pieces:
+def pieces(line: Line, style: str = "") -> Pieces:
     return [
         (span if isinstance(span, str) else span.text, STYLES[span.state] if isinstance(span, document.Tag) else style)
         for span in document.punctuated(line)
