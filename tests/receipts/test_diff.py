@@ -1,5 +1,6 @@
 """What `diff` tells a reviewer."""
 
+import hashlib
 import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from epgate.harness.commands.diff import diff
 from epgate.harness.review.promises import promise_changes
+from epgate.receipts.schema import Library
 from epgate.subjects.declaration import Declaration, Limits
 
 FAIL = {"verdict": "failed", "reason": "token 3 is wrong", "rerun": "epgate run --gate delivery"}
@@ -185,6 +187,22 @@ def test_a_waiver_is_shown_and_excuses_a_new_failure_until_its_date(project, day
         assert said.code == code and said.text.index(f"{word}:") < said.text.index("no rank is idle")
         assert said.text.index(str(until)) < said.text.index("Files and libraries")
     assert project.call(diff, OLD, NEW, check=True).code == 1
+
+
+def test_coverage_on_a_machine_with_other_builds_of_a_library_is_compared_too(project):
+    def measure(out, device):
+        code = project.receipt().subject.code
+        library = Library(name="triton", version=device, sha256=hashlib.sha256(device.encode()).hexdigest())
+        subject = {"code": code.model_copy(update={"libraries": (library,)})}
+        project.measure(out=out, subject=subject, setting={"device": device}, only=delivery)
+
+    for out, device in ((OLD, "cuda"), (OLD, "cpu"), (NEW, "cuda")):
+        measure(out, device)
+    edit(project)
+    measure(NEW, "cpu")  # and the GPU's receipt beside it is of the code before
+    assert [change["setting"][:4] for change in project.call(diff, OLD, NEW, as_json=True).json["lost"]] == ["cuda"]
+    measure(NEW, "cuda")
+    assert project.call(diff, OLD, NEW, as_json=True).json["unchanged"] == 2
 
 
 def test_an_empty_side_is_never_called_the_same(project):

@@ -68,12 +68,28 @@ def comparison_of(old: Sequence[Receipt] | None, new: Sequence[Receipt], standin
 
 def _chosen(receipts: Sequence[Receipt], standing: Standing | None) -> dict[str, list[Receipt]]:
     """Of each subject, the receipts of the code as it is now, or else of the version that was measured last."""
-    groups = sorted(versions(receipts), key=lambda members: members[-1].created)
+    last: dict[str, list[Receipt]] = {}
+    for members in sorted(versions(receipts), key=lambda members: members[-1].created, reverse=True):
+        chosen = last.setdefault(describe_subject(members[0]), [])
+        if _only_elsewhere(members, chosen):
+            chosen[:0] = members
     current: dict[str, list[Receipt]] = {}
     for receipt in sorted(receipts, key=lambda receipt: receipt.created):
         if standing and standing.is_current(receipt):
             current.setdefault(describe_subject(receipt), []).append(receipt)
-    return {describe_subject(members[0]): members for members in groups} | current
+    return last | current
+
+
+def _only_elsewhere(earlier: list[Receipt], later: list[Receipt]) -> bool:
+    """The same files on other hardware, whose builds of the libraries make it another version in name only."""
+
+    def files(receipts: list[Receipt]) -> dict[object, str]:
+        used = (file for receipt in receipts for file in receipt.subject.code.files if file.check != "guard")
+        return {(file.origin, file.path): file.sha256 for file in used}
+
+    one, other = ({(receipt.setting.device, receipt.setting.gpu) for receipt in side} for side in (earlier, later))
+    known = files(later)
+    return one.isdisjoint(other) and all(known.get(name, digest) == digest for name, digest in files(earlier).items())
 
 
 def _subject(name: str, old: list[Receipt], new: list[Receipt], standing: Standing | None) -> SubjectComparison:

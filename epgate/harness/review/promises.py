@@ -8,7 +8,8 @@ from epgate.receipts.schema import Receipt
 from epgate.subjects.declaration import Declaration, Limits
 
 _LIMIT_DEFAULTS = Limits().model_dump(mode="json")
-_DEFAULTS = Declaration(kind="transport").model_dump(mode="json", exclude={"kind", "limits"}) | _LIMIT_DEFAULTS
+_PLAIN = Declaration.model_validate({"kind": "transport"})
+_DEFAULTS = _PLAIN.model_dump(mode="json", exclude={"kind", "limits"}) | _LIMIT_DEFAULTS
 # These defaults rule nothing out. A default that is a number may be bettered.
 _STRONGEST = {name: default for name, default in _LIMIT_DEFAULTS.items() if default is True or default is None}
 _WEAKEST = {"reduction": "any_order", "promotion_interval": False}

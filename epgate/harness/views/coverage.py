@@ -56,7 +56,7 @@ def _covered(version: Version, scope: Scope) -> Iterator[Block]:
         yield Facts([*facts, ("Ran", [f"at world {world}" + (time and f", for {time}")])])
     else:
         yield Facts(facts)
-        rows = [
+        rows: list[list[Line]] = [
             [
                 [scope.label(modes[0].where.setting)],
                 [str(modes[0].where.world)],
@@ -119,8 +119,8 @@ def _declares(receipts: list[Receipt]) -> Line:
     if not every:
         return ["nothing, as it could not be loaded"]
     found = sorted(dict.fromkeys(words for own in every for words in own), key=lambda words: "=" in words)
-    always = [[Code(words)] for words in found if all(words in own for own in every)]
-    sometimes = [[Code(words), " in some settings"] for words in found if [Code(words)] not in always]
+    always: list[Line] = [[Code(words)] for words in found if all(words in own for own in every)]
+    sometimes: list[Line] = [[Code(words), " in some settings"] for words in found if [Code(words)] not in always]
     return joined([*always, *sometimes], "; ")
 
 
@@ -150,7 +150,7 @@ def _matrices(version: Version, scope: Scope) -> Iterator[Fold]:
     blocks: list[Block] = []
     for modes in grouped(version.modes, lambda mode: mode.where.setting):
         worlds = sorted({mode.where.world for mode in modes})
-        rows = [
+        rows: list[list[Line]] = [
             [[gate[0].where.gate], *(tally(mode.state for mode in gate if mode.where.world == at) for at in worlds)]
             for gate in grouped(modes, _gate)
         ]

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from epgate.harness.views import markdown
 from epgate.harness.views.assessment import findings, routing_name, small_print, title, unbound, variables, warnings
-from epgate.harness.views.document import Banner, Block, Code, Fold, Item, Tag
+from epgate.harness.views.document import Banner, Block, Code, Fold, Item, Line, Tag
 from epgate.harness.views.modes import grouped
 from epgate.harness.views.text import COLOURS, SCREEN, count, for_log, listed, one_line, say
 from epgate.receipts.coverage import describe_setting
@@ -83,7 +83,7 @@ class Ruling:
     def requirement_blocks(self, messages: bool) -> Iterator[Block]:
         notes = []
         for assessment in self._worst_first():
-            line = [Tag(_WORDS[assessment.verdict], assessment.verdict), " ", Code(title(assessment))]
+            line: Line = [Tag(_WORDS[assessment.verdict], assessment.verdict), " ", Code(title(assessment))]
             found = list(findings(assessment, self.commands(assessment), messages))
             if assessment.verdict == "passed" and len(found) == 1 and not assessment.waived:
                 yield Item([*line, f": {count(len(assessment.passed), 'mode')} passed"])
