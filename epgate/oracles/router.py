@@ -59,10 +59,16 @@ class Interval:
 
 
 class Router:
-    """For finite logits [T,E] and a bias [E]. Every `ids` is int64 [T,K], distinct and in range."""
+    """For finite logits [T,E] and a bias [E]. Every `ids` is int64 [T,K], distinct and in range.
 
-    def __init__(self, recipe: Recipe, logits: Tensor, bias: Tensor | None, precision: Precision) -> None:
+    `doubt` [T,E] is how far from these the subject's own logits may be.
+    """
+
+    def __init__(
+        self, recipe: Recipe, logits: Tensor, bias: Tensor | None, precision: Precision, doubt: Tensor | None = None
+    ) -> None:
         self.recipe, self.logits, self.precision = recipe, logits.double(), precision
+        self._doubt = self.logits.new_zeros(()).expand_as(logits) if doubt is None else doubt
         self._narrow = precision.bf16 > 0
         self._bias = None if bias is None else bias.to(logits.device).double()
         self._function, self._on_logits = recipe.scoring.removeprefix("topk-"), recipe.scoring.startswith("topk-")
@@ -103,6 +109,18 @@ class Router:
             rivals = (self._grouped(rivals) & ~dropped[:, :, None]).flatten(1)
         return certain & (keys.high.masked_fill(~rivals, -_INFINITY).amax(dim=1) < keys.low.gather(1, ids).amin(dim=1))
 
+    def contenders(self, top_k: int) -> Tensor:
+        """[T,E]: a mask that holds every expert of every valid choice."""
+        keys, recipe = self.keys, self.recipe
+        low, high = self._grouped(keys.low), self._grouped(keys.high)
+        if recipe.top_groups < recipe.groups:
+            worst, best = self._group_bounds
+            may = best >= worst.topk(recipe.top_groups, dim=1).values[:, -1:]
+            must = worst > best.topk(recipe.top_groups + 1, dim=1).values[:, -1:]
+            low, high = low.masked_fill(~must[:, :, None], -_INFINITY), high.masked_fill(~may[:, :, None], -_INFINITY)
+        high = high.flatten(1)
+        return (high >= low.flatten(1).topk(top_k, dim=1).values[:, -1:]) & (high > -_INFINITY)
+
     def weights(self, ids: Tensor) -> Interval:
         """[T,K], with the scale applied."""
         scores, steps = self._chosen_scores(ids), 1
@@ -126,35 +144,42 @@ class Router:
         With w the weights, it is (grad w - share sum(grad w)) times the slope of the score's logarithm. An expert's
         share is its part of the sum that the weights were divided by, and zero if there is none.
         """
-        weights, scores, recipe = self.weights(ids), self._chosen_scores(ids), self.recipe
-        everywhere = self._function == "softmax" and not self._on_logits
-        share = most_share = torch.zeros_like(self.logits)
-        if everywhere:
-            share, most_share = self._scores.exact, self._scores.high
-        if recipe.renormalise or (self._function == "softmax" and self._on_logits):
-            # The softmax's own sum then drops out of the result, but its rounding errors do not.
-            share = self._spread(ids, weights.exact / recipe.scale)
-            most_share = 2 * most_share + self._spread(ids, weights.high / recipe.scale)
+        weights, recipe = self.weights(ids), self.recipe
+        softmax = self._function == "softmax"
+        everywhere = softmax and not self._on_logits
+        share = unsure = torch.zeros_like(self.logits)
+        if recipe.renormalise or (softmax and self._on_logits):
+            share, unsure = (self._spread(ids, part / recipe.scale) for part in (weights.exact, weights.reach))
+        elif everywhere:
+            share, unsure = self._scores.exact, self._scores.reach
         terms, sizes = grad * weights.exact, (grad.abs() + doubt) * weights.high
-        slope = self._log_slope()
+        slope, slope_error = self._log_slope(ids)
         exact = slope * (self._spread(ids, terms) - share * terms.sum(dim=1, keepdim=True))
 
         def total(parts: Tensor) -> Tensor:
-            return self._spread(ids, parts) + most_share * parts.sum(dim=1, keepdim=True)
+            return self._spread(ids, parts) + (share + unsure) * parts.sum(dim=1, keepdim=True)
 
-        # Each term holds a weight, a share and a slope, each as uncertain as the token's least certain weight.
-        uncertain = (weights.reach / weights.exact + scores.reach / scores.exact).amax(dim=1, keepdim=True)
+        # The backward pass has steps of its own, and may use a score before its rounding or after it.
         steps = 2 * _STEPS
-        rest = 1 + growth(bf16=steps * self._narrow, fp32=_FAST * steps + self.logits.shape[1])
-        error = (1 + uncertain) ** 3 * rest - 1
-        # No slope is above 1, and a sigmoid's, 1 - s, is only as accurate as s is.
-        return exact, total(sizes) * error + total(doubt * weights.high) * slope + _FLUSHED * (total(sizes) > 0)
+        rest = growth(
+            bf16=steps * self._narrow + self.precision.bf16, fp32=3 * _FAST * steps + 2 * self.logits.shape[1]
+        )
+        error = (1 + (weights.reach / weights.exact).amax(dim=1, keepdim=True)) * (1 + rest) - 1
+        if softmax and recipe.renormalise:
+            # The softmax's own sum drops out of the result, as the difference of two sums whose roundings do not.
+            residue = (
+                2 * (self._scores.high if everywhere else share + unsure) * ((1 + rest) * (1 + self._unit) ** 2 - 1)
+            )
+        else:
+            residue = torch.zeros_like(share)
+        slack = total(sizes * error + doubt * weights.high) + (unsure + residue) * sizes.sum(dim=1, keepdim=True)
+        return exact, slack * (slope + slope_error) + total(sizes) * slope_error + _FLUSHED * (slack > 0)
 
     @cached_property
     def keys(self) -> Interval:
         """[T,E]: what the choice is made on."""
         if self._on_logits:  # two that differ by no more than a score's roundings are a near tie here too
-            near = _FAST * _STEPS * FP32 * (1 + self.logits.abs())
+            near = _FAST * _STEPS * FP32 * (1 + self.logits.abs()) + self._doubt
             keys = Interval(self.logits, self.logits - near, self.logits + near)
         else:
             keys = self._scores
@@ -169,25 +194,25 @@ class Router:
 
     @cached_property
     def _scores(self) -> Interval:
-        return self._score(self.logits)
+        return self._score(self.logits, self._doubt)
 
     def _chosen_scores(self, ids: Tensor) -> Interval:
         if self._function == "softmax" and not self._on_logits:
             return self._scores.at(ids)
-        return self._score(self.logits.gather(1, ids))
+        return self._score(self.logits.gather(1, ids), self._doubt.gather(1, ids))
 
-    def _score(self, logits: Tensor) -> Interval:
+    def _score(self, logits: Tensor, doubt: Tensor) -> Interval:
         roundings, lost = _FAST * _STEPS, _FLUSHED if self.precision.small_scores else _NEAR_ONE
         if self._function == "softmax":
             exact, roundings, lost = logits.softmax(dim=1), roundings + logits.shape[1], _FLUSHED
             # A kernel scales a logit and the row's largest by log2(e) before it subtracts them.
             top = logits.amax(dim=1, keepdim=True)
-            moved = _FAST * FP32 * (logits.abs() + top.abs())
+            moved = _FAST * FP32 * (logits.abs() + top.abs()) + doubt
             total = [(logits - top + sign * moved).logsumexp(dim=1, keepdim=True) for sign in (1, -1)]
             low, high = (logits - top - moved - total[0]).exp(), (logits - top + moved - total[1]).clamp(max=0).exp()
         else:
             function = torch.sigmoid if self._function == "sigmoid" else _softplus
-            moved = _FAST * FP32 * logits.abs()
+            moved = _FAST * FP32 * logits.abs() + doubt
             exact, low, high = function(logits), function(logits - moved), function(logits + moved)
         error = growth(bf16=self.precision.bf16, fp32=roundings)
         low, high = (low * (1 - error) - lost).clamp(min=0), high * (1 + error) + lost
@@ -203,10 +228,17 @@ class Router:
             return torch.where(_softplus(logits) > 0, _softplus(logits).log(), logits) / 2
         return logits if self._function == "softmax" else -_softplus(-logits)
 
-    def _log_slope(self) -> Tensor | float:
-        if self._function == "sqrtsoftplus":
-            return (torch.sigmoid(self.logits) / _softplus(self.logits)).nan_to_num(1.0) / 2
-        return 1.0 if self._function == "softmax" else torch.sigmoid(-self.logits)
+    def _log_slope(self, ids: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """[T,E], and its error at the chosen experts."""
+        if self._function == "softmax":
+            return 1.0, 0.0
+        scores = self._chosen_scores(ids)
+        if self._function == "sigmoid":  # 1 - s is only as accurate as s is
+            return torch.sigmoid(-self.logits), self._spread(ids, scores.reach)
+        slope = (torch.sigmoid(self.logits) / _softplus(self.logits)).nan_to_num(1.0) / 2
+        # It divides by the score twice. The third power covers what a quotient's error has over a product's.
+        error = (1 + scores.reach / scores.exact) ** 3 * self._doubt.gather(1, ids).exp() - 1
+        return slope, slope * self._spread(ids, error)
 
     @cached_property
     def _group_bounds(self) -> tuple[Tensor, Tensor]:

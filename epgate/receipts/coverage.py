@@ -53,6 +53,7 @@ def describe_setting(receipt: Receipt) -> str:
         describe_form(size.form, size.format),
         setting.wire,
         setting.recipe and str(setting.recipe),
+        setting.capture and f"capture {setting.capture.name}",
     ]
     return ", ".join(part for part in parts if part)
 

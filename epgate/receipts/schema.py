@@ -193,6 +193,20 @@ class Recipe(Record):
         return " + ".join(part for part, present in parts.items() if present)
 
 
+class Capture(Record):
+    """The tensors of a real run that a subject was judged on. A pass on them admits nothing."""
+
+    name: str = Field(description="The file's base name.")
+    sha256: Sha256 = Field(description="Of the file's bytes.")
+    tokens: NonNegativeInt = Field(description="Over all ranks and calls.")
+    weights: Literal["capture", "checkpoint", "seeded"] | None = Field(
+        default=None, description="Where the layer's weights came from; null where none were used."
+    )
+    weights_sha256: Sha256 | None = Field(default=None, description="Of those weights as the subject was given them.")
+    checkpoint: str | None = Field(default=None, description="Its base name.")
+    layer: NonNegativeInt | None = None
+
+
 class Setting(Record):
     """The part of a mode that all of one receipt's results share."""
 
@@ -209,6 +223,7 @@ class Setting(Record):
     )
     wire: str = "bf16"
     recipe: Recipe | None = Field(default=None, description="For the kinds that choose experts: the one that ran.")
+    capture: Capture | None = None
 
 
 class Environment(Record):
@@ -230,7 +245,9 @@ class Result(Record):
 
     gate: str
     routing: str = Field(description="A built-in name, or a routing file's base name.")
-    routing_sha256: Sha256 | None = Field(default=None, description="Of the routing file's bytes.")
+    routing_sha256: Sha256 | None = Field(
+        default=None, description="Of the routing file's bytes. For a capture, of its digest and its weights'."
+    )
     direction: Literal["forward", "backward"]
     verdict: Verdict
     cases: NonNegativeInt

@@ -23,9 +23,8 @@ def test_a_large_failure_shrinks_to_one_token(measure, tmp_path, subject, gate):
     subject = f"epgate.subjects.faults.{subject}"
     measure(1, subject=[subject], gate=[gate], routing=["skewed"], tokens=[4096], shrink=[120])
     (path,) = (tmp_path / "out/cases").iterdir()
-    header, tensors = read_case(path)
-    assert (len(tensors["ranks"]) if tensors else header.case.geometry.max_tokens) == 1
-    assert path.stat().st_size < 2**14
+    _, tensors = read_case(path)
+    assert len(tensors["x"]) == 1 and path.stat().st_size < 2**22
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)

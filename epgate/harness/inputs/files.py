@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 import reprlib
 import unicodedata
@@ -38,17 +39,22 @@ def not_a_number(value: object) -> str:
 
 
 def read_bytes(path: Path, most: int) -> bytes:
+    check_file(path, most)
+    return path.read_bytes()
+
+
+def check_file(path: Path, most: float = math.inf) -> None:
     size = path.stat().st_size
     if not path.is_file():
         raise UsageError("this is a folder, not a file" if path.is_dir() else "this is not a regular file")
     if size > most:
         raise UsageError(f"the file has {size:,} bytes, and the limit is {most // MIB} MiB")
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(64)
     if not data:
         raise UsageError("the file is empty")
     if data.startswith(b"version https://git-lfs"):
         raise UsageError("this is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    return data
 
 
 def decode(data: bytes) -> str:

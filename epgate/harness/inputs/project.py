@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, decode, read_bytes, reading
 from epgate.harness.provenance.places import find_module
-from epgate.harness.run.request import OPTIONS, Request
+from epgate.harness.run.request import ALL_TOKENS, OPTIONS, Request
 from epgate.receipts.policy import unknown
 
 # An option goes by its field's name, or by its flag.
@@ -22,7 +22,13 @@ _FINITE = ConfigDict(allow_inf_nan=False)
 def make_request(**given: Any) -> Request:
     """The request for some options, with the project's defaults for the others."""
     stated = {name: value for name, value in given.items() if value not in (None, [], {})}
-    return Request(**{**project_defaults(Path.cwd(), "subjects" in stated), **stated})
+    defaults = project_defaults(Path.cwd(), "subjects" in stated)
+    if "capture" in stated:  # it has its own routing and size
+        defaults = {
+            name: value for name, value in defaults.items() if name not in ("gates", "routings", "share", "soak")
+        }
+    whole = {"tokens": [ALL_TOKENS]} if "capture" in defaults | stated else {}
+    return Request(**{**defaults, **whole, **stated})
 
 
 def project_defaults(folder: Path, other_subjects: bool = False) -> dict[str, Any]:
@@ -63,7 +69,7 @@ def read_options(given: object, bases: Sequence[Path], source: str) -> dict[str,
     for name, locate in (("subjects", _subject), ("routings", _file)):
         if name in found:
             found[name] = [locate(text, bases) for text in found[name]]
-    for name in found.keys() & {"model", "key"}:
+    for name in found.keys() & {"model", "key", "capture", "checkpoint"}:
         found[name] = _file(found[name], bases)
     if "out" in found:
         found["out"] = Path(_from_here(bases[0] / os.path.expanduser(found["out"])))

@@ -18,6 +18,8 @@ from epgate.harness.inputs.tensor_files import MAX_BYTES, SUFFIXES, load_tensors
 
 # Parsed JSON takes many times its size in memory. JSON Lines is parsed a line at a time.
 MAX_JSON_BYTES = 64 * MIB
+X = ("x", "hidden_states")  # the names of a real run's tokens
+_ONLY_IDS = "Only its ids are used, and not its x or weights: to judge the subject on those, give it to --capture"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,7 @@ class RoutingFile:
     is_trace: bool
     layers: tuple[Ints, ...]  # each a trace's ids [tokens, K], or a table's load [E]
     remark: str = ""
+    holds_x: bool = False
 
     def draws(self, tokens: int, most: int) -> tuple[tuple[RoutingSample, ...], str]:
         """At most `most` draws of `tokens` tokens each, and a sentence on how much of the file they are."""
@@ -53,6 +56,8 @@ class RoutingFile:
         )
         if taken < len(chosen) * tokens:
             sentence += f"; tokens were repeated to fill batches of {tokens:,}"
+        if self.holds_x:
+            sentence += f". {_ONLY_IDS}"
         slices = (self.layers[layer][at % len(used[layer])].tolist() for layer, at in rows)
         return tuple(RoutingSample(self.name, number, ids=ids) for number, ids in enumerate(slices)), sentence
 
@@ -86,22 +91,29 @@ def read_routing(path: Path, experts: int, top_k: int) -> RoutingFile:
         data = read_bytes(path, MAX_BYTES)
         found = RoutingParser(experts, top_k)
         try:
-            _collect(found, data, path)
+            holds_x = _collect(found, data, path)
         except RecursionError:
             raise UsageError("the data is nested too deeply") from None
         layers = tuple(found.layers().values())
         if found.is_trace and not found.states_experts:
             _refuse_smaller_model(layers, experts, top_k)
-    return RoutingFile(path.name, hashlib.sha256(data).hexdigest(), bool(found.is_trace), layers, found.remark)
+    digest = hashlib.sha256(data).hexdigest()
+    return RoutingFile(path.name, digest, bool(found.is_trace), layers, found.remark, holds_x)
 
 
-def _collect(found: RoutingParser, data: bytes, path: Path) -> None:
+def _collect(found: RoutingParser, data: bytes, path: Path) -> bool:
+    """Also says whether the file holds a real run's tokens."""
     if data.startswith(b"\x1f\x8b") and path.suffix.lower() not in SUFFIXES:
         data, path = _gunzip(data), path.with_suffix("")
     suffix = path.suffix.lower()
     if suffix in SUFFIXES:
-        found.document(load_tensors(data, suffix))
-        return
+        loaded = load_tensors(data, suffix)
+        holds_x = isinstance(loaded, dict) and any(name.rpartition(".")[2] in X for name in loaded)
+        try:
+            found.document(loaded)
+        except UsageError as error:
+            raise UsageError(f"{error}. {_ONLY_IDS}") if holds_x else error from None
+        return holds_x
     if data.startswith((b"\x80", b"PK\x03\x04", b"\x93NUMPY")):
         raise UsageError(f"a binary file must end in one of {', '.join(SUFFIXES)}; a bare pickle is never loaded")
     text = decode(data)
@@ -111,10 +123,11 @@ def _collect(found: RoutingParser, data: bytes, path: Path) -> None:
         )
     if not _is_json_lines(text):
         found.document(parse_json(_bounded(text)))
-        return
+        return False
     for number, line in enumerate(re.finditer(r"[^\n]*\n?", text), 1):
         if line[0].strip():
             found.record(parse_json(_bounded(line[0]), number), number)
+    return False
 
 
 def _is_json_lines(text: str) -> bool:

@@ -17,7 +17,7 @@ from epgate.harness.inputs.tensor_files import MAX_VALUES
 
 Ints = NDArray[np.int64]
 
-_IDS = ("topk_ids", "top_indices", "topk_idx", "topk_indices", "expert_ids", "selected_experts", "routed_experts")
+IDS = ("topk_ids", "top_indices", "topk_idx", "topk_indices", "expert_ids", "selected_experts", "routed_experts")
 _LOADS = ("logical_count", "tokens_per_expert", "expert_load")
 _STATED_EXPERTS = frozenset((*EXPERTS, "n_experts", "experts"))
 _STATED_TOP_K = frozenset((*TOP_K, "top_k", "topk"))
@@ -117,7 +117,7 @@ class RoutingParser:
         # One entry a layer, as in `layers.3.topk_ids`, `layer_3` or `"3": {"topk_ids": ...}`.
         entries = {name: value for name, value in found.items() if isinstance(value, list | dict | np.ndarray)}
         entries = {name: value for name, value in entries.items() if name not in _METADATA}
-        known = {name: key for name in entries for key in _IDS + _LOADS if name.endswith(key)}
+        known = {name: key for name in entries for key in IDS + _LOADS if name.endswith(key)}
         if not known and len({re.sub(r"\d+", "", name) for name in entries}) != 1:
             raise UsageError(f"{_EXPECTED}, but found {shown(list(found))}")
         for name in known or entries:
@@ -147,7 +147,7 @@ class RoutingParser:
     def _add(self, key: str | None, value: Any, layer: str | None, source: int = 0) -> None:
         """Adds rows found under `key` (None if unnamed), of `layer` (None if the array's own axes say which)."""
         # One token a line is the common case, and numpy is slow on so few values.
-        one_token = key in _IDS and self.is_trace and type(value) is list and len(value) == self.top_k
+        one_token = key in IDS and self.is_trace and type(value) is list and len(value) == self.top_k
         if one_token and set(map(type, value)) == {int} and min(value) >= -1 and max(value) < self.experts:
             rows = self._layers[layer or "0"]
             rows.values.extend(value)
@@ -189,12 +189,12 @@ class RoutingParser:
 
     def _is_trace(self, key: str | None, values: Ints) -> bool:
         width = values.shape[-1]
-        if key in _IDS and width != self.top_k:
+        if key in IDS and width != self.top_k:
             raise UsageError(f"{key} has {width} ids a token, but the model's top-k is {self.top_k}: {_ANOTHER}")
         if key in _LOADS and width != self.experts:
             raise UsageError(f"{key} has {width} loads a layer, but the model has {self.experts} experts: {_ANOTHER}")
         if key is not None:
-            return key in _IDS
+            return key in IDS
         if width not in (self.top_k, self.experts):
             raise UsageError(
                 f"the array has shape {list(values.shape)}, but its last axis must be the model's top-k, {self.top_k} "
@@ -242,7 +242,7 @@ class RoutingParser:
 
 def _data_key(record: dict[str, Any]) -> str | None:
     """The key of a record's routing. Ids are preferred to loads, which only summarise them."""
-    return next((key for key in _IDS + _LOADS if key in record), None)
+    return next((key for key in IDS + _LOADS if key in record), None)
 
 
 def _is_metadata(record: dict[str, Any], first: bool) -> bool:

@@ -4,8 +4,10 @@ import io
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -37,16 +39,20 @@ def _safetensors(data: bytes) -> Any:
 
 
 def _torch(data: bytes) -> Any:
+    return _as_numpy(unpickled(io.BytesIO(data)))
+
+
+def unpickled(file: Path | BinaryIO) -> Any:
+    """What `torch.save` wrote, if that was only tensors and plain containers."""
     import torch
 
     try:
-        loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise UsageError(
             "the file is damaged, or holds pickled objects other than tensors, lists and dicts, which could run code; "
             "save plain tensors, or use .safetensors"
         ) from None
-    return _as_numpy(loaded)
 
 
 def _as_numpy(loaded: Any) -> Any:
@@ -81,10 +87,16 @@ SUFFIXES = tuple(_LOADERS)
 
 def load_tensors(data: bytes, suffix: str) -> Any:
     """An array, or dicts and lists of arrays and numbers."""
-    try:
+    with parsing(suffix):
         _check_unpacked_size(data)
+        return _LOADERS[suffix](data)
+
+
+@contextmanager
+def parsing(suffix: str) -> Iterator[None]:
+    try:
         with warnings.catch_warnings(action="ignore"):
-            return _LOADERS[suffix](data)
+            yield
     except UsageError:
         raise
     except Exception as error:  # each library has many exceptions of its own for a damaged file

@@ -181,7 +181,7 @@ class Measurement:
             subjects=[plan.subject.spec.given],
             worlds=[world for world in (self._differs_from.get(mode), plan.world) if world and plan.on_ranks],
             gates=[mode.gate.name],
-            routings=[mode.routing_argument],
+            routings=[] if plan.capture else [mode.routing_argument],
             tokens=[plan.geometry.max_tokens],
             share=plan.share if plan.share > 1 else self.request.share,
         )
@@ -200,6 +200,7 @@ class Measurement:
                 "geometry": _recorded(self.plan.geometry),
                 "whole_geometry": _recorded(self.plan.whole_geometry) if self.plan.share > 1 else None,
                 "wire": wire,
+                "capture": self.plan.capture,
                 "recipe": recipe_of(self.plan.geometry) if declared and declared.kind in ROUTERS else None,
             }
         )

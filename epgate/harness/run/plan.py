@@ -9,6 +9,7 @@ from epgate.harness.inputs.expert_form import recorded
 from epgate.harness.run.memory import Memory
 from epgate.harness.run.probe import SubjectInfo
 from epgate.harness.views.text import count
+from epgate.receipts import schema
 from epgate.receipts.coverage import describe_form
 from epgate.subjects.protocols import Geometry
 
@@ -53,6 +54,7 @@ class SettingPlan:
     memory: Memory | None = None
     form_note: str | None = None  # where the experts that run are not the model's
     family: str | None = None  # whose recipe a router or block follows, where the run has no model
+    capture: schema.Capture | None = None
 
     @property
     def geometry(self) -> Geometry:

@@ -46,7 +46,13 @@ class Planner:
         if request.options and not request.subjects:
             raise UsageError("--option is passed to a subject's constructor, so name the --subject.")
         self.model = read_model(request.model) if request.model is not None else None
-        self.sizes = sorted(set(request.tokens))
+        self.capture = None
+        if request.capture is not None:
+            from epgate.harness.inputs.capture import Capture
+
+            self.capture = Capture(request.capture, request.checkpoint, request.layer, request.model)
+            self.model = self.capture.model
+        self.sizes = [self.capture.file.sizes["T"]] if self.capture else sorted(set(request.tokens))
         self.worlds = tuple(dict.fromkeys(request.worlds))
         if size := launched.world():
             if set(self.worlds) - {size}:
@@ -78,7 +84,8 @@ class Planner:
         request, plans = self.request, []
         importlib.import_module("torch")  # listing cases needs it, and the host is busy importing it too
         for spec in self.specs:
-            found = self._plan_subject(Probe(cluster, spec, request, self.model.config if self.model else None))
+            probe = Probe(cluster, spec, request, self.model.config if self.model else None)
+            found = self._plan_capture(probe, cluster) or self._plan_subject(probe)
             if not found and request.subjects:
                 raise UsageError(f"None of the chosen gates and routings apply to {spec.given}; `list` shows which do.")
             plans += found
@@ -159,6 +166,18 @@ class Planner:
             if not (refusal := next(filter(None, map(_too_large, plans)), None)):
                 return plans
         raise UsageError(refusal)
+
+    def _plan_capture(self, probe: Probe, cluster: Cluster) -> list[SettingPlan]:
+        if self.capture is None or (declared := probe.subject.declared) is None:
+            return []
+        from epgate.harness.run.captured import CapturePlanner
+
+        node = Node(self.request.device, free_host_memory(), probe.free_gpu_memory)
+        found = CapturePlanner(self.capture, probe, declared, cluster).plans(self.worlds)
+        plans = [self._with_memory(plan, declared, node) for plan in found]
+        if refusal := next(filter(None, map(_too_large, plans)), None):
+            raise UsageError(refusal)
+        return plans
 
     def _plan_recipes(self, probe: Probe, declared: Declaration) -> Iterator[SettingPlan]:
         """A kind that chooses among the experts runs in one process, and has all of them."""

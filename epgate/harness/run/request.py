@@ -17,6 +17,7 @@ from epgate.receipts.policy import Whole
 
 MAX_WORLD = 64
 DEFAULT_TOKENS = 24
+ALL_TOKENS = 2**31  # of a capture
 _OF_THE_MODEL = "the model's, or each declared one"
 
 T = TypeVar("T")
@@ -41,6 +42,9 @@ class Request:
     worlds: Many[Whole] = _option("world", "N", f"Ranks, from 1 to {MAX_WORLD}.", [], "8 and 16")
     gates: Many[str] = _option("gate", "NAME", "Only these gates.", [])
     routings: Many[Name] = _option("routing", "NAME|FILE", "Only these routings, traces or load tables.", [])
+    capture: Name | None = _option("capture", "FILE", "Judge the subject on a real run's tensors, and nothing else.")
+    checkpoint: Name | None = _option("checkpoint", "DIR", "The weights for --capture.", shown="the file's")
+    layer: Whole | None = _option("layer", "N", "The checkpoint's layer.", shown="the one that the capture names")
     model: Name | None = _option("model", "PRESET|config.json", "The geometry.", shown="a small one")
     activations: Many[str] = _option("activation", "NAME", "The experts' activation.", [], _OF_THE_MODEL)
     formats: Many[str] = _option("format", "NAME", "The expert weights' format.", [], _OF_THE_MODEL)
@@ -60,6 +64,10 @@ class Request:
         for world in self.worlds:
             if not 1 <= world <= MAX_WORLD:
                 raise UsageError(f"--world {world} is not from 1 to {MAX_WORLD}.")
+        if self.capture is None and (self.checkpoint is not None or self.layer is not None):
+            raise UsageError("--checkpoint and --layer give the weights for a --capture, so name one.")
+        if self.capture is not None and (self.routings or self.share or self.soak or not self.subjects):
+            raise UsageError("--capture needs a --subject, and goes with none of --routing, --share and --soak.")
         if self.device not in ("cpu", "cuda"):
             raise UsageError(f"--device {self.device!r} is neither cpu nor cuda.")
         for flag, seconds in (("timeout", self.timeout), ("compile-timeout", self.compile_timeout)):

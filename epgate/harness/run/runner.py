@@ -136,13 +136,15 @@ def _run(session: Session, console: Console, winding_down: threading.Event) -> R
 
 
 def _save(measured: Measurement) -> str:
-    from epgate.harness.run.shrink import save_failure
+    from epgate.harness.run.shrink import NotSaved, save_failure
 
     name = measured.plan.subject.spec.name
     try:
         path, header, tokens = save_failure(measured)
     except OSError as error:
         return "\n" + one_line(f"A failing case of {name} was not saved: {error.strerror}.")
+    except NotSaved as reason:
+        return "\n" + one_line(f"A failing case of {name} was not saved: {reason}.")
     size = f"at most {count(header.case.geometry.max_tokens, 'token')}" if tokens is None else count(tokens, "token")
     size += f" on {'each of ' if tokens is None and header.world > 1 else ''}{count(header.world, 'rank')}"
     heading = one_line(f"Saved a failing case of {name}, with {size}:")

@@ -12,13 +12,21 @@ from safetensors.torch import save
 
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.catalogue import Gate
-from epgate.gates.inputs.saved import Tensors, layout
+from epgate.gates.inputs.held import Tensors
+from epgate.gates.inputs.saved import BY_EXPERT, layout
 from epgate.harness.errors import UsageError
 from epgate.harness.run.signing import create
 from epgate.subjects.declaration import Declaration
 
 MAX_BYTES = 256 << 20
 MODULE = "epgate.gates.inputs.saved"
+# The sorts of batch that each kind takes.
+_BATCHES = {
+    **dict.fromkeys(("transport", "combine"), ("scripted",)),
+    **{kind: (kind,) for kind in ("experts", "wgrad", "router", "block")},
+    "layer": ("experts",),
+    "redundant": ("experts", "scripted"),
+}
 
 
 class Header(BaseModel):
@@ -90,13 +98,27 @@ def _inconsistency(header: Header, tensors: Tensors) -> str | None:
         return f"its geometry does not fit a world of {header.world}"
     if not tensors:
         return None
-    count = tensors["ranks"].numel() if "ranks" in tensors else 0
-    for name, (shape, dtype) in layout(count, geometry.top_k, geometry.hidden).items():
-        if name not in tensors or (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
-            return f"{name} must be {dtype} {list(shape)}"
-    ranks, ids = tensors["ranks"], tensors["expert_ids"]
+    params, count = header.case.params, tensors["ranks"].numel() if "ranks" in tensors else 0
+    if not {"exact", "literal"} <= params.keys() or params.get("batch", "scripted") not in _BATCHES.get(
+        header.kind, ()
+    ):
+        return "its header does not describe its tensors"
+    due = layout(count, geometry, params)
+    for stack in (stack for stack in BY_EXPERT if stack in due and stack not in tensors):
+        (_, *shape), dtype = due.pop(stack)
+        due |= {name: (tuple(shape), dtype) for name in tensors if name.startswith(f"{stack}.")}
+    for name, (size, dtype) in due.items():
+        if name not in tensors or (tensors[name].shape, tensors[name].dtype) != (size, dtype):
+            return f"{name} must be {dtype} {list(size)}"
+    ranks, ids = tensors["ranks"], tensors.get("expert_ids")
     if ((ranks < 0) | (ranks >= header.world)).any() or (ranks.diff() < 0).any():
         return f"ranks must be sorted, and below {header.world}"
+    if ids is None:
+        return None
     if ((ids < -1) | (ids >= geometry.experts)).any():
         return f"expert_ids must be from -1 to {geometry.experts - 1}"
-    return None if {"exact", "literal"} <= header.case.params.keys() else "its header does not describe its tensors"
+    if params.get("batch") == "experts":
+        stacks = [stack for stack in BY_EXPERT if stack in layout(0, geometry, params) and stack not in tensors]
+        names = (f"{stack}.{expert}" for stack in stacks for expert in ids[ids >= 0].unique().tolist())
+        return next((f"{name} is missing" for name in names if name not in tensors), None)
+    return None

@@ -1,34 +1,43 @@
-"""Cuts a failing case down to few tokens, ranks and slots within a time budget, and saves it."""
+"""Saves a failing case, made as small as a time budget allows."""
 
 import importlib
-import math
 import time
 from dataclasses import replace
 from pathlib import Path
 
-import torch
+import numpy as np
 
+from epgate.gates.capture import gate as capture
 from epgate.gates.core.case import CaseBuilder, InputSpec
-from epgate.gates.inputs.saved import Tensors, write_out
-from epgate.harness.run.case_result import CaseResult
+from epgate.gates.core.driver import batch_of
+from epgate.gates.inputs.batch import Batch
+from epgate.gates.inputs.held import Tensors
+from epgate.gates.inputs.routing import dealt
+from epgate.gates.inputs.saved import params_of, write_out, written_bytes
 from epgate.harness.run.case_runner import CaseRunner
+from epgate.harness.run.cutter import Cutter, alike, named_token, seconds_a_try
 from epgate.harness.run.measurement import FailedCase, Measurement
-from epgate.harness.run.saved_case import MAX_BYTES, MODULE, Header, write_case
+from epgate.harness.run.saved_case import MAX_BYTES, Header, write_case
 from epgate.subjects.declaration import Declaration
-from epgate.subjects.protocols import ceil_div
 
 _QUICK_BYTES = 8 << 20  # above this, a case is first tried at fewer ranks and tokens, which needs no file
+_SUMS = ("transport", "combine")
+# Their cases are the driver's batch for the case's values, sent once or several times.
+_OF_ONE_BATCH = ("forward", "choice", "gradients", "accumulation", "plan", "slots")
+_OF_THE_RUN = ("files", "span", "slot", "seeded")  # a capture's parameters, which its saved case does without
+
+
+class NotSaved(Exception):
+    """The message says why."""
 
 
 def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
-    """Save the first failure that can be cut down, or else its first. Also gives how many tokens are left."""
+    """Save the first failure that can be written out, or else its first. Also gives how many tokens are left."""
     plan, request, declared = measured.plan, measured.request, measured.plan.subject.declared
     if declared is None:
         raise ValueError("a subject that never loaded has no case to save")
-    itemised = [
-        failure for failure in measured.failures if hasattr(importlib.import_module(failure.mode.module), "batch")
-    ]
-    failure = (itemised or measured.failures)[0]
+    writable = [failure for failure in measured.failures if _is_writable(failure, declared)]
+    failure = (writable or measured.failures)[0]
     header = Header(
         subject=plan.subject.spec.given,
         kind=declared.kind,
@@ -43,35 +52,50 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     )
     tensors: Tensors = {}
     # Each try at a hang would cost a deadline.
-    can_rerun, scripted = not failure.result.hung, bool(itemised) and declared.kind in ("transport", "combine")
-    if can_rerun and not (scripted and _bytes(header) <= _QUICK_BYTES):
-        header = _smaller_run(measured, failure, declared, header)
-    if scripted and _bytes(header) <= MAX_BYTES:
-        batch = importlib.import_module(failure.mode.module).batch(_spec(header, declared))
-        params = {**header.case.params, "exact": batch.exact, "literal": batch.literal}
-        header = header.model_copy(update={"case": replace(header.case, params=params)})
-        shrinker = _Shrinker(measured, failure, declared, header, write_out(batch, header.case.geometry.hidden))
-        # Ranks on other nodes cannot read the candidates.
-        if can_rerun and len(set(measured.runner.cluster.nodes)) == 1:
-            shrinker.shrink()
-        header, tensors = shrinker.header, shrinker.tensors
+    if not failure.result.hung and not (writable and _bytes(failure, header, declared) <= _QUICK_BYTES):
+        header = (_part_of_capture if plan.capture else _smaller_run)(measured, failure, declared, header)
+    if writable and _bytes(failure, header, declared) <= MAX_BYTES:
+        header, tensors = _written_out(measured, failure, declared, header)
     measured.runner.cluster.stop_ranks()
+    if plan.capture and not tensors:
+        raise NotSaved(f"no part of the capture that fits {MAX_BYTES >> 20} MiB was found to fail; raise --shrink")
     path = write_case(Path(request.out, "cases"), header, tensors)
     return path, header, len(tensors["ranks"]) if tensors else None
 
 
-def _spec(header: Header, declared: Declaration) -> InputSpec:
-    return InputSpec(header.case, header.world, header.seed, declared)
+def _is_writable(failure: FailedCase, declared: Declaration) -> bool:
+    params, has_batch = failure.case.params, hasattr(importlib.import_module(failure.mode.module), "batch")
+    if declared.kind in _SUMS:
+        return has_batch
+    plain = not params.keys() & {"script", "may_refuse"} and failure.case.geometry.format == "bf16"
+    return plain and (has_batch or failure.mode.gate.name in _OF_ONE_BATCH) and params.get("inputs") != "activation"
 
 
-def _bytes(header: Header) -> int:
-    """The most that its tensors take, written out."""
-    geometry = header.case.geometry
-    return 4 * header.world * geometry.max_tokens * (geometry.top_k + 1) * geometry.hidden
+def _batch(failure: FailedCase, header: Header, declared: Declaration) -> Batch:
+    make = getattr(importlib.import_module(failure.mode.module), "batch", batch_of)
+    return make(InputSpec(header.case, header.world, header.seed, declared))
 
 
-def _alike(result: CaseResult, first: CaseResult) -> bool:
-    return result.verdict == "failed" and (result.stage, result.broke_down) == (first.stage, first.broke_down)
+def _bytes(failure: FailedCase, header: Header, declared: Declaration) -> int:
+    return written_bytes(_batch(failure, header, declared), header.case.geometry)
+
+
+def _written_out(
+    measured: Measurement, failure: FailedCase, declared: Declaration, header: Header
+) -> tuple[Header, Tensors]:
+    """With its tensors, cut down; or as it was, if one call on them does not show the fault."""
+    batch = _batch(failure, header, declared)
+    params = {name: value for name, value in header.case.params.items() if name not in _OF_THE_RUN}
+    params |= params_of(batch) | ({"wants": params.get("wants", True)} if header.gate == "gradients" else {})
+    described = header.model_copy(update={"case": replace(header.case, params=params)})
+    cutter = Cutter(measured, failure.result, declared, described, write_out(batch, header.case.geometry))
+    # Ranks on other nodes cannot read the candidates.
+    can_try = not failure.result.hung and len(set(measured.runner.cluster.nodes)) == 1
+    if not (declared.kind in _SUMS or measured.plan.capture or (can_try and cutter.reproduces())):
+        return header, {}
+    if can_try:
+        cutter.cut()
+    return cutter.header, cutter.tensors
 
 
 def _smaller_run(measured: Measurement, failure: FailedCase, declared: Declaration, header: Header) -> Header:
@@ -95,81 +119,37 @@ def _smaller_run(measured: Measurement, failure: FailedCase, declared: Declarati
             if time.monotonic() >= end:
                 return header
             tried.append(case)
-            result = runner.run(mode.module, case, header.seed, min(request.timeout or math.inf, request.shrink))
-            if _alike(result, failure.result):
+            result = runner.run(mode.module, case, header.seed, seconds_a_try(request, failure.result))
+            if alike(result, failure.result):
                 return header.model_copy(update={"world": world, "case": case, "reason": result.reason})
     return header
 
 
-class _Shrinker:
-    def __init__(
-        self, measured: Measurement, failure: FailedCase, declared: Declaration, header: Header, tensors: Tensors
-    ) -> None:
-        self.measured, self.original, self.limits = measured, failure.result, declared.limits
-        self.header, self.tensors = header, tensors
-        self.end = time.monotonic() + measured.request.shrink
-        self.runner: CaseRunner | None = None
+def _part_of_capture(measured: Measurement, failure: FailedCase, declared: Declaration, header: Header) -> Header:
+    """Fewer of a capture's tokens, and one slot if need be, so that the rest is quick to write out."""
+    plan, request = measured.plan, measured.request
+    runner = CaseRunner(measured.runner.cluster, plan.subject, plan.world, plan.on_ranks, [capture.__name__])
+    end, unit = time.monotonic() + request.shrink, 1 if getattr(declared.limits, "unequal_tokens", True) else plan.world
 
-    def shrink(self) -> None:
-        # A first pass leaves few enough tokens to fit on fewer ranks, where each further try is cheaper.
-        self._fewer_tokens(finest=False)
-        self._fewer_ranks()
-        self._fewer_tokens(finest=True)
-        if self.limits.inactive_slots:
-            self._fewer_slots()
-
-    def _fewer_tokens(self, finest: bool) -> None:
-        chunk = ceil_div(len(self.tensors["ranks"]), 2)
-        while chunk and not self._late:
-            start, before = 0, len(self.tensors["ranks"])
-            while start < len(self.tensors["ranks"]) and not self._late:
-                keep = torch.ones(len(self.tensors["ranks"]), dtype=torch.bool)
-                keep[start : start + chunk] = False
-                if not self._still_fails({name: tensor[keep] for name, tensor in self.tensors.items()}):
-                    start += chunk
-            if not finest and len(self.tensors["ranks"]) == before:
-                return
-            chunk = ceil_div(chunk, 2) if chunk > 1 else 0
-
-    def _fewer_ranks(self) -> None:
-        geometry = self.header.case.geometry
-        for world in range(1, self.header.world):
-            if geometry.experts % world or self.limits.excludes(geometry, world, self.header.device):
-                continue
-            ranks, order = (self.tensors["ranks"] % world).sort(stable=True)
-            moved = {**{name: tensor[order] for name, tensor in self.tensors.items()}, "ranks": ranks}
-            if ranks.bincount(minlength=1).max() <= geometry.max_tokens and self._still_fails(moved, world):
-                return
-
-    def _fewer_slots(self) -> None:
-        for token, slot in (self.tensors["expert_ids"] >= 0).nonzero().tolist():
-            ids = self.tensors["expert_ids"].clone()
-            ids[token, slot] = -1
-            self._still_fails({**self.tensors, "expert_ids": ids})
-
-    @property
-    def _late(self) -> bool:
-        return time.monotonic() >= self.end
-
-    def _still_fails(self, tensors: Tensors, world: int | None = None) -> bool:
-        """Try a smaller input, and keep it if it fails in the same way."""
-        if self._late:
+    def still_fails(**params: object) -> bool:
+        nonlocal header
+        if time.monotonic() >= end:
             return False
-        header = self.header.model_copy(update={"world": world or self.header.world})
-        result = self._run(header, tensors)
-        if not _alike(result, self.original):
-            return False
-        self.header, self.tensors = header.model_copy(update={"reason": result.reason}), tensors
-        return True
+        case = replace(header.case, params=header.case.params | params)
+        result = runner.run(capture.__name__, case, header.seed, seconds_a_try(request, failure.result))
+        if found := alike(result, failure.result):
+            header = header.model_copy(update={"case": case, "reason": result.reason})
+        return found
 
-    def _run(self, header: Header, tensors: Tensors) -> CaseResult:
-        cluster, request = self.measured.runner.cluster, self.measured.request
-        if self.runner is None or self.runner.world != header.world:
-            self.runner = CaseRunner(cluster, self.measured.plan.subject, header.world, header.on_ranks, [MODULE])
-        path = write_case(cluster.scratch, header, tensors)
-        try:
-            return self.runner.run(
-                MODULE, header.reading(path), header.seed, min(request.timeout or math.inf, request.shrink)
-            )
-        finally:
-            path.unlink()
+    first, last = header.case.params["span"]
+    owners = np.repeat(np.arange(plan.world), dealt(np.arange(first, last), plan.world).counts)
+    if (token := named_token(header.reason, owners)) is not None:
+        still_fails(span=[start := min(first + token, last - unit), start + unit])
+    while _bytes(failure, header, declared) > _QUICK_BYTES:
+        first, last = header.case.params["span"]
+        middle = first + (last - first) // (2 * unit) * unit
+        if middle == first or not (still_fails(span=[first, middle]) or still_fails(span=[middle, last])):
+            break
+    if declared.limits.inactive_slots and declared.kind != "block" and _bytes(failure, header, declared) > MAX_BYTES:
+        any(still_fails(slot=slot) for slot in range(plan.geometry.top_k))
+    return header

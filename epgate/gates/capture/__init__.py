@@ -1,0 +1,1 @@
+"""Judging a subject on the tensors of a real run."""

@@ -1,0 +1,131 @@
+"""One expert on real tensors in FP64, with the bound of `scatter`. It allows the roundings that `experts` does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from epgate.oracles.activations.formula import Formula, Function
+from epgate.oracles.bounds import BF16
+from epgate.oracles.experts import OUT
+from epgate.oracles.interval import Interval
+from epgate.oracles.scatter import REACH, Total, exactly, product, row_sums
+
+
+class Expert:
+    """Weights [2I,H] and [H,I], and biases [2I] and [H] or none."""
+
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor], formula: Formula, on_input: bool) -> None:
+        self.gate_up, self.down = (weight.double() for weight in weights)
+        self.biases, self.formula, self.on_input = [bias.double() for bias in biases], formula, on_input
+
+    @cached_property
+    def squares(self) -> tuple[Tensor, Tensor]:
+        return self.gate_up**2, self.down**2
+
+    def output(self, x: Tensor, share: Tensor) -> Tensor:
+        """The value alone, for rows [n,H] and their routing weights [n,1]."""
+        gate, up = self.formula.gate, self.formula.up
+        first = (x * share if self.on_input else x) @ self.gate_up.T
+        halves = (first + self.biases[0] if self.biases else first).chunk(2 if up else 1, dim=1)
+        activation = gate.value(Interval(halves[0])).value * (up.value(Interval(halves[1])).value if up else 1.0)
+        out = activation @ self.down.T + (self.biases[1] if self.biases else 0.0)
+        return out if self.on_input else out * share
+
+
+class Routed:
+    """An expert's rows `x` [n,H], with their routing weights [n,1] and their output's gradient [n,H]."""
+
+    def __init__(self, expert: Expert, x: Tensor, share: Interval, grad: Tensor) -> None:
+        self._expert, self._x, self._grad = expert, x.double(), grad.double()
+        self._share = share.rounded()  # it may be narrowed
+
+    def by_row(self, name: str) -> Total:
+        """The output [n,H], or the gradient of x [n,H] or of the routing weights [n,1]."""
+        expert = self._expert
+        if name == OUT:
+            return self._unweighted if expert.on_input else self._unweighted.times(self._share)
+        if name == "x":
+            return self._d_input.times(self._share)
+        # The sum runs over channels, or over columns. The second adds only its own roundings to the first's errors.
+        if expert.on_input:
+            total, columns = row_sums(self._d_first * self._projected.as_term), self._d_input.value * self._x
+        else:
+            total, columns = row_sums(self._d_activation * self._activation), self._unweighted.value * self._grad
+            if expert.biases:
+                total += product(exactly(self._grad), expert.biases[1][:, None])
+        return replace(total, scatter=total.scatter + row_sums(exactly(columns).rounded(2)).scatter).rounded()
+
+    def by_expert(self, name: str, rows: int) -> Total:
+        """These rows' part of the gradient of a weight or a bias, of an expert that has so many `rows` in all."""
+        on_input, ones = self._expert.on_input, torch.ones_like(self._x[:, :1])
+        share = exactly(ones) if on_input and name != "w_gate_up" else self._share
+        if name == "w_down":
+            total = product(_transposed((self._activation * share).rounded()), self._grad, running=rows)
+            return Total(*(part.T for part in total.parts))
+        terms = (exactly(self._grad) if name == "b_down" else self._d_first) * share
+        total = product(_transposed(terms), self._x if name == "w_gate_up" else ones, running=rows)
+        return total if name == "w_gate_up" else Total(*(part[:, 0] for part in total.parts))
+
+    @cached_property
+    def _projected(self) -> Total:
+        expert = self._expert
+        return product(exactly(self._x).rounded(expert.on_input), expert.gate_up.T, expert.squares[0].T)
+
+    @cached_property
+    def _halves(self) -> list[Interval]:
+        expert = self._expert
+        first = self._projected.times(self._share) if expert.on_input else self._projected
+        term, count = (first.shifted(expert.biases[0]) if expert.biases else first).as_term, 1 + bool(expert.formula.up)
+        return [Interval(*pair) for pair in zip(term.value.chunk(count, 1), term.slack.chunk(count, 1), strict=True)]
+
+    @cached_property
+    def _values(self) -> list[Interval]:
+        curves = filter(None, (self._expert.formula.gate, self._expert.formula.up))
+        return [_through(curve.value, half) for curve, half in zip(curves, self._halves, strict=True)]
+
+    @cached_property
+    def _activation(self) -> Interval:
+        return self._values[0] * self._values[1] if self._expert.formula.up else self._values[0]
+
+    @cached_property
+    def _unweighted(self) -> Total:
+        expert = self._expert
+        # A routing weight may be multiplied into the activation, which rounds each element by itself.
+        total = product(self._activation.rounded(not expert.on_input), expert.down.T, expert.squares[1].T)
+        return total.shifted(expert.biases[1]) if expert.biases else total
+
+    @cached_property
+    def _d_activation(self) -> Interval:
+        """Without the routing weight, like all the gradients below."""
+        expert = self._expert
+        return product(exactly(self._grad).rounded(not expert.on_input), expert.down, expert.squares[1]).as_term
+
+    @cached_property
+    def _d_first(self) -> Interval:
+        gate, up = self._expert.formula.gate, self._expert.formula.up
+        slopes = [_through(gate.slope, self._halves[0])]
+        if up:
+            slopes = [slopes[0] * self._values[1], self._values[0] * _through(up.slope, self._halves[1])]
+        parts = [(self._d_activation * slope).rounded() for slope in slopes]
+        return Interval(torch.cat([part.value for part in parts], 1), torch.cat([part.slack for part in parts], 1))
+
+    @cached_property
+    def _d_input(self) -> Total:
+        total = product(self._d_first, self._expert.gate_up, self._expert.squares[0])
+        # Gate and up may each be summed and rounded by themselves, and then added.
+        apart = self._d_first.value[:, : self._halves[0].value.shape[1]]
+        gate = apart @ self._expert.gate_up[: apart.shape[1]]
+        return replace(total, firm=total.firm + BF16 * (gate.abs() + (total.value - gate).abs()))
+
+
+def _through(function: Function, argument: Interval) -> Interval:
+    """Where the argument's whole reach may carry it over a clamp or through zero, that counts in full."""
+    near, far = function(argument), function(Interval(argument.value, REACH * argument.slack)).slack
+    return Interval(near.value, torch.where(far >= near.value.abs(), far, torch.maximum(near.slack, far / REACH)))
+
+
+def _transposed(values: Interval) -> Interval:
+    return Interval(values.value.T, values.slack.T)
