@@ -1,13 +1,17 @@
 """The third-party results against the real libraries. `.ci/adapters` installs those, and turns this on."""
 
-import json
 import os
 import re
-import subprocess
-import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+
+from epgate.harness.identify.survey import survey
+from epgate.harness.ranks.cluster import Cluster
+from epgate.harness.run.planner import Planner
+from epgate.harness.run.request import Request
+from epgate.harness.run.session import Session
 
 pytestmark = pytest.mark.skipif("EPGATE_THIRD_PARTY" not in os.environ, reason="run by .ci/adapters")
 
@@ -26,41 +30,52 @@ def table(heading):
 RESULTS = table("Verdicts")
 
 
-def epgate(*arguments):
-    command = [sys.executable, ROOT / "run_gates.py", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+@pytest.fixture(scope="module")
+def cluster():
+    """One host for all the runs. It imports the libraries once, where each rank would take seconds over them."""
+    with closing(Cluster({**os.environ, "PYTHONPATH": str(HERE)})) as cluster:
+        cluster.start_ranks(0, ["libraries"])
+        yield cluster
 
 
-def measure(folder, *arguments):
-    """The exit code, what it printed, and every result in the receipts."""
-    from epgate.harness.admission.receipt_files import read_receipts
+def measure(cluster, folder, subject, **options):
+    """The exit code, why each mode did not pass, and every result in the receipts."""
+    session = Session(Request([subject], out=folder / "receipts", **options), cluster)
+    for measured in session.plan():
+        for mode in measured.plan.modes:
+            measured.run(mode)
+        measured.finish()
+    report = session.conclude(complete=True)
+    results = [result for receipt in report.receipts for result in receipt.results]
+    return report.exit_code, [(result.gate, result.reason) for result in results if result.reason], results
 
-    epgate("keygen", folder / "key")
-    done = epgate("run", *arguments, "--shrink", 0, "--key", folder / "key", "--out", folder / "receipts")
-    receipts = read_receipts([folder / "receipts"], None).receipts
-    return done.returncode, done.stdout + done.stderr, [result for receipt in receipts for result in receipt.results]
+
+@pytest.fixture(autouse=True)
+def keep_the_key_out_of_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
-def test_arithmetic_and_pairs():
+def test_arithmetic_and_pairs(cluster):
     pairs = table("Which pairs agree")
-    done = epgate("identify", *pairs, "--world", 2, "--json")
-    assert done.returncode == 0, done.stdout + done.stderr
-    report = json.loads(done.stdout)
-    found = {entry["subject"]: entry["arithmetic"] for entry in report["subjects"]}
+    report = survey(Planner(Request(list(pairs), [2])), cluster)
+    assert report.exit_code == 0, report
+    found = {entry.subject: entry.arithmetic for entry in report.subjects}
     for name, row in RESULTS.items():
-        assert (found[name]["reductions"], found[name]["as_declared"]) == ([row["Arithmetic"]], True), name
-    for pair in report["pairs"]:
-        (first, second), smallest = pair["subjects"], pair["smallest"]
-        assert smallest is None or smallest["confirmed"]
-        cell = str(len(smallest["slots"])) if smallest else "="
+        assert (found[name].reductions, found[name].as_declared) == ([row["Arithmetic"]], True), name
+    for pair in report.pairs:
+        (first, second), smallest = pair.subjects, pair.smallest
+        assert smallest is None or smallest.confirmed
+        cell = str(len(smallest.slots)) if smallest else "="
         assert list(pairs[second].values())[list(pairs).index(first)] == cell, pair
 
 
 @pytest.mark.parametrize("subject", RESULTS)
-def test_gates(subject, tmp_path):
+def test_gates(subject, cluster, tmp_path):
     row = RESULTS[subject]
-    # An `experts` subject is on ranks only for the training gate.
-    code, printed, results = measure(tmp_path, "--subject", subject, "--world", 2 if row["Kind"] == "experts" else 8)
+    code, printed, results = measure(cluster, tmp_path, subject, worlds=[2])
+    if row["Kind"] != "experts":  # each rank costs as much again, so only the gates that two ranks tell little
+        more = ["forward" if row["Kind"] == "layer" else "delivery", "subgroups"]
+        assert measure(cluster, tmp_path, subject, worlds=[4], gates=more)[0] == 0
     documented = {
         (gate, routing)
         for gate, routings in re.findall(r"([\w-]+) \((.*?)\)", row["Gates that fail"])
@@ -74,9 +89,8 @@ def test_gates(subject, tmp_path):
     assert sum(note.startswith("patch: ") for note in notes) == int(row["Patches"]), notes
 
 
-def test_the_gates_catch_an_untranslated_id(tmp_path):
+def test_the_gates_catch_an_untranslated_id(cluster, tmp_path):
     subject = f"{HERE / 'untranslated.py'}:Untranslated"
-    routings = ["--routing", "balanced", "--routing", "dropped-slots"]
-    _, printed, results = measure(tmp_path, "--subject", subject, "--gate", "forward", *routings)
+    _, printed, results = measure(cluster, tmp_path, subject, gates=["forward"], routings=["balanced", "dropped-slots"])
     verdicts = {result.routing: result.verdict for result in results}
     assert verdicts == {"balanced": "passed", "dropped-slots": "failed"}, printed

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,10 @@ def test_gates(name, family, failing):
     subject = load(parse(name))
     # The two longest gates take most of the time, and families differ little in what those ask.
     gates = {gate.name for gate in GATES} - (set() if family == "deepseek-v3" else {"boundaries", "sequence"})
-    found = failures(subject, followed(subject)[family], *gates)
+    geometry = followed(subject)[family]
+    if subject.kind == "block":  # its oracle takes time for each expert
+        geometry = replace(geometry, experts=32, hidden=64, max_tokens=12)
+    found = failures(subject, geometry, *gates)
     assert {gate for gate, _ in found} == set(re.findall(r"`(.*?)`", failing)), found
 
 

@@ -1,6 +1,5 @@
 """Megatron-Core's all-to-all token dispatcher, without tensor parallelism or fused permutation."""
 
-import warnings
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any, cast
@@ -9,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem, imported
+from epgate.subjects.adapters.megatron_core import TRITON_PARTS, moe_module
+from epgate.subjects.adapters.outside import ARGUMENTS_NOTE, import_problem, triton_notes
 from epgate.subjects.kernels.arguments import require, resolved
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
@@ -22,8 +22,7 @@ _PATCHES = (
 
 
 def _load() -> Any:
-    with warnings.catch_warnings(action="ignore"):  # each of its optional GPU libraries is reported missing
-        return imported("megatron.core.transformer.moe.token_dispatcher")
+    return moe_module("token_dispatcher")
 
 
 def _splits_to_lists(dispatcher: Any, point: str, tokens_per_expert: Tensor) -> Tensor:
@@ -81,6 +80,8 @@ class Megatron:
         chosen = x.new_zeros(len(x), experts + 1, dtype=torch.bool).scatter(1, columns, True)[:, :experts]
         if chosen.sum() != (expert_ids >= 0).sum():
             raise NotImplementedError("Megatron's routing map cannot hold one expert twice for a token")
+        # Without a capacity factor it counts on K routes for every token. It is the router that would apply the factor.
+        self.dispatcher.config.moe_expert_capacity_factor = 1.0 if (expert_ids < 0).any() else None
         sent = self.dispatcher.dispatch_preprocess(x.contiguous(), chosen, probs)
         rows, received, row_weights = self.dispatcher.dispatch_postprocess(*self.dispatcher.token_dispatch(*sent))
         return rows, self.local_experts.repeat_interleave(received), row_weights
@@ -96,6 +97,8 @@ class Megatron:
         return [
             f"megatron-core {version('megatron-core')}: MoEAlltoAllTokenDispatcher",
             "the adapter applies the routing weights on the experts' rank, in place of Megatron's expert MLP",
+            "a batch with inactive slots is dispatched as one from which the router dropped tokens",
             ARGUMENTS_NOTE,
             *_PATCHES,
+            *triton_notes(*TRITON_PARTS),
         ]

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.subjects.adapters.outside import import_problem, imported
+from epgate.subjects.adapters.megatron_core import TRITON_PARTS, is_at_least, moe_module
+from epgate.subjects.adapters.outside import import_problem, triton_notes
 from epgate.subjects.protocols import Geometry
 
 
 def _function() -> Any:
-    return imported("megatron.core.transformer.moe.moe_utils").topk_routing_with_score_function
+    return moe_module("moe_utils").topk_routing_with_score_function
 
 
 class MegatronRouter:
@@ -26,10 +27,12 @@ class MegatronRouter:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         router, self.top_k = geometry.router, geometry.top_k
         function, grouped = router.scoring.removeprefix("topk-"), router.groups > 1
-        if function == "sqrtsoftplus" or (router.bias and router.scoring != "sigmoid"):
-            raise NotImplementedError("Megatron has a softmax without a bias, and a sigmoid")
-        if function == "sigmoid" and router.renormalise != (self.top_k > 1):
-            raise NotImplementedError("Megatron renormalises a sigmoid unless K is 1")
+        if function == "sqrtsoftplus" and not is_at_least("0.21"):
+            raise NotImplementedError("this adapter takes sqrtsoftplus from Megatron-Core 0.21 on")
+        if router.bias and router.scoring not in ("sigmoid", "sqrtsoftplus"):
+            raise NotImplementedError("Megatron adds a bias only to a sigmoid or a sqrtsoftplus")
+        if function != "softmax" and router.renormalise != (self.top_k > 1):
+            raise NotImplementedError(f"Megatron renormalises a {function} unless K is 1")
         before = router.scoring == "softmax" and not router.renormalise
         best = 2 if router.group_score == "top2" else 1
         if grouped and (self.top_k // router.top_groups != best or (function == "softmax" and not before)):
@@ -48,4 +51,5 @@ class MegatronRouter:
         return ids, weights.gather(1, ids)
 
     def receipt_notes(self) -> list[str]:
-        return [f"megatron-core {version('megatron-core')}: topk_routing_with_score_function, not fused"]
+        called = f"megatron-core {version('megatron-core')}: topk_routing_with_score_function, not fused"
+        return [called, *triton_notes(*TRITON_PARTS)]

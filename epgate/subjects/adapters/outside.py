@@ -1,9 +1,12 @@
 """What the adapters of transformers, torchtitan and Megatron-Core share."""
 
 import gc
+import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import Mock
 
 # The libraries trust their callers, so a pass of these gates is not theirs.
 ARGUMENTS_NOTE = "the adapter, not the library, refuses wrong shapes, wrong dtypes and ids out of range"
@@ -18,6 +21,17 @@ def imported(name: str) -> Any:
     finally:
         if collecting:
             gc.enable()
+
+
+def spare_triton(*parts: str) -> None:
+    """A library may import Triton kernels that are never called here, and a CPU build of torch brings no Triton."""
+    for part in parts if find_spec("triton") is None else ():
+        sys.modules.setdefault(part, Mock(name=part))
+
+
+def triton_notes(*parts: str) -> list[str]:
+    spared = " and ".join(part for part in parts if isinstance(sys.modules.get(part), Mock))
+    return [f"patch: as Triton is absent, stand-ins replace {spared}, which this subject never calls"] * bool(spared)
 
 
 def import_problem(load: Callable[[], object], extra: str) -> str | None:
