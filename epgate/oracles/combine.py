@@ -96,6 +96,45 @@ class RankPartials:
         return "canonical sums on each rank, rounded to BF16, then added in FP32 by ascending rank and node"
 
 
+@dataclass(frozen=True)
+class PartialsV2:
+    """DeepEP V2 without its hybrid mode. Partial sums are added in the order of each one's last slot.
+
+    V2 adds two numbers directly and any other count from +0, so a sum of -0 and -0 stays -0. Here that is a start
+    from -0, which changes nothing.
+    """
+
+    product: Literal["fused", "BF16"]
+    partial: Literal["rank", "slot"]  # what one partial sum covers
+
+    def __call__(self, slots: Slots) -> Tensor:
+        active, place = slots.ids >= 0, torch.arange(slots.ids.shape[1], device=slots.ids.device)
+        parts = slots.ranks if self.partial == "rank" else place.expand_as(active)
+        together = (parts[:, :, None] == parts[:, None, :]) & active[:, :, None] & active[:, None, :]
+        last = (together * place).amax(dim=2).masked_fill(~active, len(place))
+        order = last.argsort(dim=1, stable=True)
+        ends = (last == place).gather(1, order)[:, :, None]
+        products = _by(last, slots.products() if self.product == "fused" else _bf16(slots.products()))
+        # A lone rounded product leaves its rank untouched.
+        starts = _zeros((together.sum(dim=2) <= 2).gather(1, order) & (self.product == "BF16"))[:, :, None]
+        total, partial = _zeros(ends.sum(dim=1) == 2), starts[:, 0]
+        for at, term in enumerate(products.unbind(1)):
+            partial = torch.where(ends[:, at - 1], starts[:, at], partial) if at else partial.expand_as(term)
+            partial = add_rounding_once(term, partial)
+            total = torch.where(ends[:, at], _fp32(total + _bf16(partial)), total)
+        return total.float().bfloat16()
+
+    def __str__(self) -> str:
+        if self.partial == "slot":
+            return "products rounded to BF16, summed in FP32 in slot order, where -0 and -0 alone give -0"
+        sums = "canonical sums" if self.product == "fused" else "products rounded to BF16 and summed"
+        return f"{sums} on each rank, rounded to BF16, then added in FP32 in the order of each rank's last slot"
+
+
+def _zeros(negative: Tensor) -> Tensor:
+    return torch.zeros_like(negative, dtype=torch.float64).masked_fill_(negative, -0.0)
+
+
 # What a subject may declare as its `reduction`, besides "any_order".
 PROGRAMS: dict[str, Program] = {
     "canonical_v1": Chain(),
@@ -103,6 +142,9 @@ PROGRAMS: dict[str, Program] = {
     "rounded_products": Chain(product="BF16", order="ascending expert"),
     "bf16_by_expert": Chain(product="BF16", order="ascending expert", accumulator="BF16"),
     "rank_partials": RankPartials(),
+    "rank_partials_v2": PartialsV2("fused", "rank"),
+    "rounded_partials_v2": PartialsV2("BF16", "rank"),
+    "rounded_products_v2": PartialsV2("BF16", "slot"),
 }
 
 # Those, then every other chain: what a black box is held against.

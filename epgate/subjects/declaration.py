@@ -8,7 +8,18 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, 
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, GROUPS, Geometry
 
 Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router", "block"]
-Reduction = Literal["any_order", "canonical_v1", "fp32_products", "rank_partials", "rounded_products", "bf16_by_expert"]
+Reduction = Literal[
+    "any_order",
+    "canonical_v1",
+    "fp32_products",
+    "rank_partials",
+    "rounded_products",
+    "bf16_by_expert",
+    "rank_partials_v2",
+    "rounded_partials_v2",
+    "rounded_products_v2",
+]
+BY_RANK = ("rank_partials", "rank_partials_v2", "rounded_partials_v2")  # their bits depend on where experts live
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
 ROUTERS: tuple[Kind, ...] = ("router", "block")  # the kinds that choose experts, and so follow a recipe
@@ -140,7 +151,7 @@ class Declaration(BaseModel):
         limits = stated.get("limits", {}) if isinstance(stated, dict) else None
         if not isinstance(limits, dict):
             return stated
-        implied = {"world_invariant": False} if stated.get("reduction") == "rank_partials" else {}
+        implied = {"world_invariant": False} if stated.get("reduction") in BY_RANK else {}
         return {**stated, "limits": {**implied, **_with_implied(limits)}}
 
 

@@ -78,7 +78,12 @@ def by_hand(name, routes):
     if name == "rank_partials":
         on_rank = [chain(product for _, at, product in routes if at == rank) for rank in range(16)]
         return chain([chain(on_rank[:8]), chain(on_rank[8:])])
+    rounded = [(rank, bf16(fp32(product))) for _, rank, product in routes]
+    by_last_slot = [*dict.fromkeys(rank for rank, _ in reversed(rounded))][::-1]
     return {
+        "rank_partials_v2": chain(chain(p for _, at, p in routes if at == rank) for rank in by_last_slot),
+        "rounded_partials_v2": chain(chain(p for at, p in rounded if at == rank) for rank in by_last_slot),
+        "rounded_products_v2": chain(product for _, product in rounded),
         "canonical_v1": chain(product for *_, product in routes),
         "fp32_products": chain(fp32(product) for *_, product in routes),
         "rounded_products": chain(by_expert),
@@ -103,6 +108,21 @@ def test_each_program_is_what_its_description_says(name):
                 routes = zip(ids, terms, weights, strict=True)
                 routes = [(e, e // 4, Fraction(term) * Fraction(weight)) for e, term, weight in routes if e >= 0]
                 assert got[token][column] == by_hand(name, routes), (family, token, column)
+
+
+@pytest.mark.parametrize(
+    ("name", "negative"),
+    [
+        ("rank_partials_v2", [False, True, False, False, True, False]),
+        ("rounded_partials_v2", [False, True, False, False, True, False]),
+        ("rounded_products_v2", [False, True, True, False, False, False]),
+    ],
+)
+def test_deepep_v2_keeps_a_negative_zero_only_in_a_sum_of_two(name, negative):
+    ranks = torch.tensor([[0, -1, -1], [0, -1, 1], [0, 0, -1], [0, 1, 2], [0, 1, 0], [-1, -1, -1]])
+    terms = torch.full((6, 3, 1), -(2.0**-133), dtype=torch.bfloat16)
+    out = PROGRAMS[name](Slots(terms, torch.full((6, 3), 2.0**-8), ranks, ranks))
+    assert (out == 0).all() and out.signbit().flatten().tolist() == negative
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from epgate.gates.core.driver import Instance, batch_of, driver_of
 from epgate.gates.core.snapshot import Snapshot
 from epgate.gates.inputs.routing import routes_for
 from epgate.gates.inputs.rows import INFINITY
+from epgate.subjects.declaration import BY_RANK
 
 POOL = 48  # distinct tokens; every batch is drawn from them
 ALONE = 12  # of them are also sent one at a time, as in decoding
@@ -32,7 +33,7 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     case = builder.case("one pool of tokens in many batches", sizes=driver.sizes("invariance", builder))
     # A transport has a gate of its own for that.
     across = declared.kind in ("layer", "redundant") and declared.limits.world_invariant
-    yield replace(case, across_worlds=across and declared.reduction != "rank_partials")
+    yield replace(case, across_worlds=across and declared.reduction not in BY_RANK)
 
 
 def publish(context: RankContext, out: Tensor) -> None:
