@@ -1,13 +1,17 @@
 """The DeepEP adapters over the imitation. Their receipts bear this file's name, never DeepEP's."""
 
 import imitation
+import imitation_v2
 
 from epgate.subjects.adapters.deepep import canonical, low_latency, normal
+from epgate.subjects.adapters.deepep.v2 import canonical as canonical_v2
+from epgate.subjects.adapters.deepep.v2 import native
 
 
 class Imitated:
     def __init_subclass__(cls):
-        cls.limits = {**cls.limits, "devices": ("cpu",)}
+        if hasattr(cls, "limits"):
+            cls.limits = {**cls.limits, "devices": ("cpu",)}
 
     @staticmethod
     def load():
@@ -51,4 +55,42 @@ class LowLatencyUE8M0(Imitated, low_latency.LowLatencyUE8M0):
 
 
 class LowLatencyLogFMT(Imitated, low_latency.LowLatencyLogFMT):
+    pass
+
+
+class ImitatedV2(Imitated):
+    @staticmethod
+    def load():
+        return imitation_v2
+
+    @classmethod
+    def compile_ahead(cls, group, geometries, device, **options):
+        pass
+
+
+class V2(ImitatedV2, native.V2):
+    pass
+
+
+class V2FP8(ImitatedV2, native.V2FP8):
+    pass
+
+
+class V2UE8M0(ImitatedV2, native.V2UE8M0):
+    pass
+
+
+class Expanded(ImitatedV2, native.Expanded):
+    pass
+
+
+class ExpandedFP8(ImitatedV2, native.ExpandedFP8):
+    pass
+
+
+class SingleReduction(ImitatedV2, native.SingleReduction):
+    pass
+
+
+class V2Canonical(ImitatedV2, canonical_v2.Canonical):
     pass

@@ -169,6 +169,11 @@ class LoadSubject(Order):
 class SubjectLoaded(Reply):
     declared: Declaration | None = None
     backend: str | None = None  # None: the device's own
+    compiles_ahead: bool = False
+
+
+class CompileAhead(Order):
+    geometries: list[Geometry]  # of the cases to come
 
 
 class CheckAvailable(Order):

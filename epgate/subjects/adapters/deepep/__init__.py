@@ -1,1 +1,1 @@
-"""Subjects on the `deep_ep` package's V1 `Buffer` API. They import without it."""
+"""Subjects on the `deep_ep` package: V1 here, and V2 under `v2`. They import without it."""

@@ -1,4 +1,4 @@
-"""The canonical combine over DeepEP, which only moves bytes: its own combine is never called.
+"""The canonical combine over DeepEP, which only moves bytes.
 
 Labels ride in the int32 channel that DeepEP has for scales, so a row is no wider than it was.
 """
@@ -12,25 +12,19 @@ from torch import Tensor
 
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
 from epgate.subjects.adapters.deepep.library import dense
-from epgate.subjects.adapters.deepep.limits import check_nodes
-from epgate.subjects.adapters.deepep.link import Arrival, Link
+from epgate.subjects.adapters.deepep.link import Arrival, Calls, Link
 from epgate.subjects.kernels.delivery import DeliveryError
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.peers import Peers
 from epgate.subjects.transports.routes import Handle, RouteMover
 
 
-class Canonical(DeepEPSubject):
+class CanonicalOver(DeepEPSubject):
     """Every rank of `group` makes the same calls, backward included. What one rank refuses, all refuse."""
 
     reduction = "canonical_v1"
     features = (*DeepEPSubject.features, "collective-refusal", "canonical-gradients")
-
-    def __init__(
-        self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
-    ) -> None:
-        super().__init__(group, geometry, device, overlap)
-        self.mover = _Mover(Link(self.package, self.group, asynchronous=overlap == "event"), geometry, self.device)
+    mover: "Mover"
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Handle]:
         """Rows come by source rank, token and slot."""
@@ -41,54 +35,75 @@ class Canonical(DeepEPSubject):
         return self.mover.combine(rows, handle)
 
 
-def _send(link: Link, rows: Tensor, ids: Tensor, experts: int, labels: Tensor, with_ids: bool) -> Arrival:
-    # DeepEP moves ids only beside weights, and the real weights stay with their token's owner.
+class Canonical(CanonicalOver):
+    """Over V1, whose own combine is never called."""
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
+    ) -> None:
+        super().__init__(group, geometry, device, overlap)
+        link = Link(self.package, self.group, asynchronous=overlap == "event")
+        self.mover = Mover(link, _SendingPeers(link, self.device), geometry)
+
+
+def _send(link: Calls, rows: Tensor, ids: Tensor, experts: int, labels: Tensor, with_ids: bool) -> Arrival:
+    # V1 moves ids only beside weights, and the real weights stay with their token's owner.
     weights = torch.zeros(ids.shape, dtype=torch.float32, device=ids.device) if with_ids else None
     return link.dispatch(dense(rows).view(torch.uint8), ids, experts, weights, labels.int())
 
 
-def _ranks(counts: list[int], device: torch.device) -> Tensor:
+def ranks_of(counts: list[int], device: torch.device) -> Tensor:
     """Each row's rank, for rows that come rank by rank."""
     return torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).to(device)
 
 
-class _Peers(Peers):
+class LabelledPeers(Peers):
+    """Moves no row without labels."""
+
+    def deliver(self, rows: Tensor, labels: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Tensor]:
+        """BF16 rows and their int32 labels, as they arrive."""
+        raise NotImplementedError
+
+    def move(self, parts: Sequence[Tensor], send: list[int], receive: list[int]) -> list[Tensor]:
+        """Rows with their labels, which the caller admits; or gradients alone, whose order is checked here."""
+        rows, *given = parts
+        labels = given[0] if given else self.numbered(send, torch.full((sum(send),), self.rank))
+        moved, labels = self.deliver(rows, labels, send, receive)
+        if given:
+            return [moved, labels]
+        sound = torch.equal(labels, self.numbered(receive, ranks_of(receive, torch.device("cpu"))))
+        breach = f"labels: gradient rows were lost, repeated or reordered (on rank {self.rank})"
+        self.agree("delivery of gradients", None if sound else DeliveryError(breach))
+        return [moved]
+
+    def numbered(self, counts: list[int], ranks: Tensor) -> Tensor:
+        """[n,2]: `ranks`, and each row's place among those between the same two ranks."""
+        places = torch.cat([torch.arange(count) for count in counts])
+        return torch.stack([ranks, places], dim=1).int().to(self.device)
+
+
+class _SendingPeers(LabelledPeers):
     """Moves each route as a top-1 token whose only expert is a rank."""
 
     def __init__(self, link: Link, device: torch.device) -> None:
         super().__init__(link.group, device)
         self.link = link
 
-    def move(self, parts: Sequence[Tensor], send: list[int], receive: list[int]) -> list[Tensor]:
-        """Rows with their labels, which the caller admits; or gradients alone, whose order is checked here."""
-        rows, *given = parts
-        labels = given[0] if given else self._numbered(send, torch.full((sum(send),), self.rank))
-        arrival = _send(self.link, rows, _ranks(send, self.device)[:, None], self.world, labels, with_ids=False)
-        moved, labels = arrival.rows.view(rows.dtype), cast(Tensor, arrival.scales)
-        if given:
-            return [moved, labels]
-        sound = torch.equal(labels, self._numbered(receive, _ranks(receive, torch.device("cpu"))))
-        breach = f"labels: gradient rows were lost, repeated or reordered (on rank {self.rank})"
-        self.agree("delivery of gradients", None if sound else DeliveryError(breach))
-        return [moved]
-
-    def _numbered(self, counts: list[int], sources: Tensor) -> Tensor:
-        """[n,2]: the source, and each row's place among those between the same two ranks."""
-        places = torch.cat([torch.arange(count) for count in counts])
-        return torch.stack([sources, places], dim=1).int().to(self.device)
+    def deliver(self, rows: Tensor, labels: Tensor, send: list[int], receive: list[int]) -> tuple[Tensor, Tensor]:
+        arrival = _send(self.link, rows, ranks_of(send, self.device)[:, None], self.world, labels, with_ids=False)
+        return arrival.rows.view(rows.dtype), cast(Tensor, arrival.scales)
 
 
-class _Mover(RouteMover):
+class Mover(RouteMover):
     """Sends a token's row once to each rank, and copies it there for each of its slots."""
 
-    def __init__(self, link: Link, geometry: Geometry, device: torch.device) -> None:
-        super().__init__(link.group, geometry, device)
-        self.link = link
-        self.peers = _Peers(link, device)
+    def __init__(self, link: Calls, peers: LabelledPeers, geometry: Geometry) -> None:
+        super().__init__(link.group, geometry, peers.device)
+        self.link, self.peers = link, peers
         self.local_experts = geometry.experts // link.world
 
     def _lay_out(self, expert_ids: Tensor, destinations: Tensor | None) -> tuple[Tensor, Tensor, list[int]]:
-        check_nodes(expert_ids, self.geometry.experts, self.link.world)
+        self.link.check(expert_ids, self.geometry.experts)
         return super()._lay_out(expert_ids, destinations)
 
     def _carry(
@@ -122,7 +137,7 @@ class _Mover(RouteMover):
             return "labels: DeepEP's expert ids differ from those that travelled with the rows"
         if ((expert < first) | (expert >= first + self.local_experts)).any() or not here.any(dim=1).all():
             return "labels: a row arrived for an expert that is not here"
-        if not torch.equal(source, _ranks(arrived, source.device)):
+        if not torch.equal(source, ranks_of(arrived, source.device)):
             return f"accounting: the peers announced {arrived} routes, but others arrived, or in another order"
         places = (source * geometry.max_tokens + token) * geometry.top_k + slot
         if ((token < 0) | (token >= geometry.max_tokens)).any() or (places.diff() <= 0).any():

@@ -1,13 +1,13 @@
 """Finds the real DeepEP, and says why it cannot run here."""
 
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import torch
 import torch.utils.deterministic
@@ -22,19 +22,30 @@ class Missing(RuntimeError):
     """The real package cannot be used. The message says why."""
 
 
-def load() -> Any:
-    """The `deep_ep` package. One whose runtime is not compiled is an imitation, and must earn DeepEP no receipt."""
+def load(names: Sequence[str] = ("Buffer",)) -> Any:
+    """The `deep_ep` package, which must have a class of one of these names.
+
+    One whose runtime is not compiled is an imitation, and must earn DeepEP no receipt.
+    """
     try:
         package = import_module("deep_ep")
     except Exception as error:  # a build for another torch or driver fails in many ways
         raise Missing(f"the deep_ep package does not import: {type(error).__name__}: {error}") from error
-    runtime = sys.modules.get(getattr(getattr(package, "Config", None), "__module__", ""))
-    # DeepEP's `Buffer` is a Python wrapper round the compiled class of the same name.
-    wrapper = getattr(getattr(getattr(package, "Buffer", None), "dispatch", None), "__globals__", {})
-    compiled = isinstance(getattr(runtime, "__loader__", None), ExtensionFileLoader)
-    if not (compiled and hasattr(runtime, "Buffer") and any(value is runtime for value in wrapper.values())):
-        raise Missing("the deep_ep on the import path is not DeepEP: its Buffer does not rest on the compiled runtime")
+    name = next((name for name in names if hasattr(package, name)), None)
+    if name is None:
+        raise Missing(f"the deep_ep package is of another generation: it has no {' or '.join(names)}")
+    if runtime_of(getattr(package, name)) is None:
+        raise Missing(f"the deep_ep on the import path is not DeepEP: its {name} does not rest on the compiled runtime")
     return package
+
+
+def runtime_of(wrapper: type) -> ModuleType | None:
+    """Each of DeepEP's buffers is a Python wrapper round the compiled class of the same name."""
+    for value in getattr(getattr(wrapper, "dispatch", None), "__globals__", {}).values():
+        compiled = isinstance(value, ModuleType) and isinstance(value.__loader__, ExtensionFileLoader)
+        if compiled and hasattr(value, wrapper.__name__):
+            return cast(ModuleType, value)
+    return None
 
 
 def obstacle(world: int, low_latency: bool) -> str | None:

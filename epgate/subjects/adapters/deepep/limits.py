@@ -77,9 +77,9 @@ def check_nodes(expert_ids: Tensor, experts: int, world: int) -> None:
 
 
 def check_distinct(expert_ids: Tensor) -> None:
-    """Low latency has one place for each expert and token, so a repeated id would overrun its neighbour's."""
+    """Low latency has one place for each expert and token, so a repeated id would overrun the next. V2 traps."""
     ids = expert_ids.sort(dim=1).values
     repeated = (ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0)
     if repeated.any():
         token, at = repeated.nonzero()[0].tolist()
-        raise ValueError(f"token {token} names expert {int(ids[token, at])} twice; DeepEP's low latency takes it once")
+        raise ValueError(f"token {token} names expert {int(ids[token, at])} twice; DeepEP takes it once")

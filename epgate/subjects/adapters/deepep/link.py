@@ -1,7 +1,7 @@
 """DeepEP's three normal-mode calls, on one node or several. Nothing here is differentiable."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ _INTERNODE_COLUMNS = 256  # the internode combine traps unless a row is a multip
 
 @dataclass(frozen=True)
 class Arrival:
-    """One row for each token that has an expert here, by source rank and then token."""
+    """One row for each token that has an expert here. V1's come by source rank and then token."""
 
     rows: Tensor
     scales: Tensor | None
@@ -26,11 +26,32 @@ class Arrival:
     handle: Any
 
 
+class Calls(Protocol):
+    """A link of either generation."""
+
+    group: dist.ProcessGroup
+    world: int
+
+    def check(self, expert_ids: Tensor, experts: int) -> None: ...
+
+    def dispatch(
+        self, rows: Tensor, ids: Tensor, experts: int, weights: Tensor | None = None, scales: Tensor | None = None
+    ) -> Arrival: ...
+
+    def repeat(self, rows: Tensor, handle: Any) -> Tensor: ...
+
+    def combine(self, rows: Tensor, handle: Any, weights: Tensor | None = None) -> tuple[Tensor, Tensor | None]: ...
+
+
 class Link:
     def __init__(self, package: Any, group: dist.ProcessGroup, asynchronous: bool = False) -> None:
         self.package, self.group, self.asynchronous = package, group, asynchronous
         self.world = group.size()
         buffers.normal(package, group)
+
+    def check(self, expert_ids: Tensor, experts: int) -> None:
+        """Refuse a routing that DeepEP would trap on."""
+        limits.check_nodes(expert_ids, experts, self.world)
 
     def dispatch(
         self, rows: Tensor, ids: Tensor, experts: int, weights: Tensor | None = None, scales: Tensor | None = None
@@ -41,6 +62,10 @@ class Link:
         """
         top_k = 0 if weights is None else ids.shape[1]
         words = 0 if scales is None else scales.shape[1]
+        if scales is not None and words % 2 and self.world > limits.RANKS_A_NODE:
+            # Between nodes a row's source follows its scales, and is read as 8 aligned bytes.
+            arrival = self.dispatch(rows, ids, experts, weights, torch.cat([scales, scales[:, :1]], dim=1))
+            return replace(arrival, scales=cast(Tensor, arrival.scales)[:, :words].contiguous())
         limits.check_row(rows.shape[1] * rows.element_size(), words, top_k, self.world)
         ids = dense_ids(self.package, ids)
         payload = dense(rows) if scales is None else (dense(rows), scales.detach())

@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from epgate.subjects.adapters.deepep import fp8
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
-from epgate.subjects.adapters.deepep.limits import NORMAL, check_nodes
-from epgate.subjects.adapters.deepep.link import Arrival, Link
+from epgate.subjects.adapters.deepep.limits import NORMAL
+from epgate.subjects.adapters.deepep.link import Arrival, Calls, Link
 from epgate.subjects.kernels.arguments import require
 from epgate.subjects.kernels.combine import canonical_combine_v1, sum_slots
 from epgate.subjects.protocols import Geometry
@@ -20,28 +20,24 @@ from epgate.subjects.transports.routes import check_dispatch, check_handle, take
 
 @dataclass(frozen=True)
 class Handle:
-    owner: "Normal"
+    owner: "OneRowARank"
     native: Any
     routes: int
     slot_to_row: Tensor  # [received tokens, K], into the rows that dispatch returned
     weights: Tensor  # [received tokens, K]
 
 
-class Normal(DeepEPSubject):
-    reduction = "rank_partials"
-    wire = "bf16"
+class OneRowARank(DeepEPSubject):
+    """A token's row crosses once to each rank, and one partial sum comes back."""
 
-    def __init__(
-        self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
-    ) -> None:
-        super().__init__(group, geometry, device, overlap)
-        self.link = Link(self.package, self.group, asynchronous=overlap == "event")
+    wire = "bf16"
+    link: Calls
 
     def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Any, Tensor, Handle]:
         """Rows come grouped by expert, as a grouped GEMM takes them. On an FP8 wire they are (data, scales)."""
         experts = self.geometry.experts
         check_dispatch(self.geometry, self.device, x, expert_ids, weights)
-        check_nodes(expert_ids, experts, self.world)
+        self.link.check(expert_ids, experts)
         data, scales = (x, None) if self.wire == "bf16" else fp8.quantise(x, self.wire)
         arrival = self.link.dispatch(data, expert_ids, experts, weights, scales)
         local_ids, arrived_weights = cast(Tensor, arrival.local_ids), cast(Tensor, arrival.weights)
@@ -69,7 +65,17 @@ class Normal(DeepEPSubject):
         check_handle(handle, Handle, self)
         require("rows", rows, torch.bfloat16, (handle.routes, self.geometry.hidden), self.device)
         partial_sums = canonical_combine_v1(rows, handle.slot_to_row, handle.weights, admitted=True)
-        return cast(Tensor, _Combined.apply(partial_sums, self.link, handle.native))  # type: ignore[no-untyped-call]
+        return cast(Tensor, Combined.apply(partial_sums, self.link, handle.native))  # type: ignore[no-untyped-call]
+
+
+class Normal(OneRowARank):
+    reduction = "rank_partials"
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
+    ) -> None:
+        super().__init__(group, geometry, device, overlap)
+        self.link = Link(self.package, self.group, asynchronous=overlap == "event")
 
 
 class NormalFP8(Normal):
@@ -87,7 +93,7 @@ class _Dispatched(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, link: Link, arrival: Arrival, tokens: Tensor, slot_to_row: Tensor
+        ctx: Any, x: Tensor, weights: Tensor, link: Calls, arrival: Arrival, tokens: Tensor, slot_to_row: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         ctx.save_for_backward(slot_to_row)
         ctx.link, ctx.handle = link, arrival.handle
@@ -100,15 +106,15 @@ class _Dispatched(torch.autograd.Function):
         return *ctx.link.combine(sum_slots(row_grads, slot_to_row), ctx.handle, weight_grads), None, None, None, None
 
 
-class _Combined(torch.autograd.Function):
+class Combined(torch.autograd.Function):
     """The way back is a dispatch with the same handle."""
 
     @staticmethod
-    def forward(ctx: Any, partial_sums: Tensor, link: Link, handle: Any) -> Tensor:
-        ctx.link, ctx.handle = link, handle
+    def forward(ctx: Any, partial_sums: Tensor, link: Calls, handle: Any) -> Tensor:
+        ctx.link, ctx.handle, ctx.rows = link, handle, len(partial_sums)
         return link.combine(partial_sums, handle)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.link.repeat(grad, ctx.handle), None, None
+        return ctx.link.repeat(grad, ctx.handle)[: ctx.rows], None, None

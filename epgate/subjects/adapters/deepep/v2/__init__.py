@@ -1,0 +1,1 @@
+"""Subjects on DeepEP V2: `ElasticBuffer`, which later releases call `EPBuffer`."""
