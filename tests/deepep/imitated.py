@@ -1,11 +1,14 @@
 """The DeepEP adapters over the imitation. Their receipts bear this file's name, never DeepEP's."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import imitation
 import imitation_v2
 
 from epgate.subjects.adapters.deepep import canonical, low_latency, normal
 from epgate.subjects.adapters.deepep.v2 import canonical as canonical_v2
-from epgate.subjects.adapters.deepep.v2 import native
+from epgate.subjects.adapters.deepep.v2 import compiling, native
 
 
 class Imitated:
@@ -64,8 +67,9 @@ class ImitatedV2(Imitated):
         return imitation_v2
 
     @classmethod
-    def compile_ahead(cls, group, geometries, device, **options):
-        pass
+    def prepare_for(cls, group, geometries, device, **options):
+        with mock.patch.object(compiling, "_recorded", nullcontext), mock.patch("torch.cuda.current_stream"):
+            super().prepare_for(group, geometries, device, **options)
 
 
 class V2(ImitatedV2, native.V2):

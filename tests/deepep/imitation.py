@@ -166,6 +166,7 @@ class Buffer:
         if scales is not None:
             need(x.element_size() == 1 and scales.dtype in (torch.float32, torch.int32), "types of an FP8 pair")
             need(scales.dim() == 2 and len(scales) == len(x) and scales.shape[1] <= 128, "shape of the scales")
+            need(self.world <= 8 or scales.shape[1] % 2 == 0, "an odd number of scales misaligns the source")
         if topk_idx is not None:
             need(handle is None, "a handle forbids top-k arguments")
             need_dense("topk_idx", topk_idx, topk_idx_t)

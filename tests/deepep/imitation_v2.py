@@ -15,6 +15,7 @@ from imitation import as_bytes, junk, need, need_dense, need_rows
 from epgate.subjects.protocols import round_up
 
 topk_idx_t = torch.int64
+COMPILED = []  # for each call, what V2 would compile its kernels for
 
 
 def dispatch_bytes(world, tokens, row, scales, top_k):
@@ -51,8 +52,17 @@ class ElasticBuffer:
     _begin, _exchange = imitation.Buffer._begin, imitation.Buffer._exchange
 
     def __init__(
-        self, group, *, num_bytes, deterministic, allow_hybrid_mode, allow_multiple_reduction, explicitly_destroy
+        self,
+        group,
+        *,
+        num_bytes,
+        deterministic,
+        allow_hybrid_mode,
+        allow_multiple_reduction,
+        explicitly_destroy,
+        num_cpu_timeout_secs=300,
     ):
+        self.recording = num_cpu_timeout_secs < 0  # only then are calls made on one rank alone, and never run
         need(explicitly_destroy and not allow_hybrid_mode, "the imitation has neither a destructor nor hybrid mode")
         self.group, self.rank, self.world = group, group.rank(), group.size()
         self.num_bytes, self.deterministic, self.multiple = num_bytes, deterministic, allow_multiple_reduction
@@ -62,6 +72,12 @@ class ElasticBuffer:
     def destroy(self):
         dist.barrier(self.group)
         self.alive = False
+
+    def barrier(self, sequential):
+        COMPILED.append(("barrier",))
+
+    def get_comm_stream(self):
+        pass
 
     @staticmethod
     def get_buffer_size_hint(group, tokens, hidden, top_k, *, allow_hybrid_mode, allow_multiple_reduction):
@@ -99,8 +115,15 @@ class ElasticBuffer:
         need(size % 32 == 0 and top_k <= 32 and len(ids) == len(x) <= capacity, "row size, top-k or tokens")
         need(num_experts % self.world == 0 and local <= 256 and num_experts <= 2048 and num_sms > 0, "experts or SMs")
         need(dispatch_bytes(self.world, capacity, size, words, top_k) <= self.num_bytes, "the buffer is too small")
-        need(all(len({*token} - {-1}) == top_k - token.count(-1) for token in ids.tolist()), "a repeated id")
         need(do_expand or not do_zero_padding, "zero padding without the expanded layout")
+        name = "cached dispatch" if handle else "waiting dispatch" if do_cpu_sync else "dispatch"
+        COMPILED.append((name, size, words, capacity, local, top_k, expert_alignment, do_expand, num_sms))
+        if self.recording:
+            need(not do_cpu_sync, "no counts came")
+            rows = x.new_empty(self.world * capacity, x.shape[1])
+            made = SimpleNamespace(ids=ids, capacity=capacity, local=local, expand=do_expand, used=0, room=len(rows))
+            return rows if scales is None else (rows, scales), None, None, made, None
+        need(all(len({*token} - {-1}) == top_k - token.count(-1) for token in ids.tolist()), "a repeated id")
 
         in_rank = ((ids // local)[:, :, None] == torch.arange(self.world)).any(dim=1)
         tokens, sent = in_rank.T.nonzero()[:, 1], in_rank.sum(dim=0).tolist()
@@ -157,11 +180,14 @@ class ElasticBuffer:
     def combine(self, x, handle, *, topk_weights=None, **timing):
         self._begin()
         need_rows(x, torch.bfloat16)
-        (tokens, top_k), hidden, count = handle.ids.shape, x.shape[1], sum(handle.received)
+        (tokens, top_k), hidden = handle.ids.shape, x.shape[1]
         need(hidden % 256 == 0 and (len(x) >= handle.used if handle.expand else len(x) == handle.room), "shape of x")
         size = combine_bytes(self.world, handle.capacity, hidden, top_k, self.multiple)
         need(size <= self.num_bytes, "the buffer is too small")
-        every_route = handle.expand and not self.multiple
+        COMPILED.append(("combine", hidden, handle.capacity, handle.local, top_k, handle.expand, self.multiple))
+        if self.recording:
+            return None
+        every_route, count = handle.expand and not self.multiple, sum(handle.received)
         weights = None
         if topk_weights is not None:
             need(not every_route, "weights in a single reduction")

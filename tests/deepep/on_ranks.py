@@ -160,6 +160,14 @@ class Checks:
         out = first.combine(rows * (1 + experts[:, None] / 8).bfloat16(), handle)
         assert same(out, self.step(self.make(AllToAll))[0])
 
+    def check_a_prepared_low_latency_buffer_never_grows(self):
+        lifetime.run_cleanups()
+        buffers._RESERVED.clear()
+        geometries = [GEOMETRY, replace(GEOMETRY, hidden=4096), replace(GEOMETRY, experts=64, max_tokens=2)]
+        self.LowLatency.prepare_for(self.group, geometries, self.device)
+        first, *others = (self.make(self.LowLatency, geometry).buffer for geometry in geometries)
+        assert all(other is first for other in others)
+
     def check_buffers_are_shared_and_destroyed_once(self):
         lifetime.run_cleanups()
         subjects = [self.make(cls) for cls in (self.Normal, self.Canonical, self.LowLatency) * 2]

@@ -24,6 +24,8 @@ def test_all_pass_but_logfmt(measure):
 
 
 def test_a_shared_buffer_survives_injected_failures(measure):
-    subjects = [f"{Path(__file__).with_name('imitated.py')}:{name}" for name in ("Canonical", "LowLatency")]
+    subjects = [
+        f"{Path(__file__).with_name('imitated.py')}:{name}" for name in ("Canonical", "LowLatency", "V2Canonical")
+    ]
     receipts = measure(0, subject=subjects, world=[2], model=["olmoe"], tokens=[2], gate=["lifetime"])
-    assert [[(r.gate, r.cases) for r in receipt.results if r.cases] for receipt in receipts] == [[("lifetime", 3)]] * 2
+    assert [[(r.gate, r.cases) for r in receipt.results if r.cases] for receipt in receipts] == [[("lifetime", 3)]] * 3

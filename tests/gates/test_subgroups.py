@@ -54,10 +54,6 @@ def test_a_machine_that_cannot_run_subgroups_measures_nothing(context_of):
         subgroups.run(context)
 
 
-@pytest.mark.parametrize(
-    ("subject", "gpus", "runs"), [(LowLatency, 1, False), (LowLatency, 8, True), (Normal, 1, True)]
-)
-def test_low_latency_needs_a_gpu_for_each_rank(monkeypatch, subject, gpus, runs):
-    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
-    assert (subject.subgroups_unavailable("cuda", 8) is None) == runs
+def test_deepep_is_not_asked_to_start_nvshmem_for_another_group():
+    assert mode_for(**LowLatency.limits).barred_by == "subgroups"
+    assert [Normal.subgroups_unavailable("cuda", world) is None for world in (8, 24, 32)] == [True, True, False]

@@ -11,10 +11,15 @@ from epgate.gates.identify.tokens import PERIOD, probing_tokens
 from epgate.harness.identify.fit import fit
 from epgate.harness.identify.outputs import Outputs
 from epgate.harness.identify.smallest import candidates
-from epgate.oracles.combine import KNOWN, PROGRAMS, Slots
+from epgate.oracles.combine import KNOWN, PROGRAMS, Chain, Slots
 from epgate.subjects.protocols import Geometry
 
 EXPERTS = 64
+ALIKE_IN_TWO_SLOTS = {
+    ("rounded_products", "bf16_by_expert"),
+    ("rank_partials", "rank_partials_v2"),
+    ("rounded_partials_v2", "rounded_products_v2"),
+}
 
 
 @functools.cache
@@ -38,7 +43,9 @@ def test_no_other_known_program_passes_for_a_declarable_one(inactive_slots):
     outputs = [raw(output(program, tokens, homes)) for program in KNOWN]
     for program in PROGRAMS.values():
         mine = outputs[KNOWN.index(program)]
-        assert sum(torch.equal(mine, other) for other in outputs) == 1, program
+        # It differs from the plain chain only where exactly two slots are active.
+        twins = not inactive_slots and program in (PROGRAMS["rounded_products_v2"], Chain(product="BF16"))
+        assert sum(torch.equal(mine, other) for other in outputs) == 1 + twins, program
     assert bool((tokens.ids >= 0).all()) != inactive_slots
     assert all(len(set(ids) - {-1}) == sum(one >= 0 for one in ids) for ids in tokens.ids.tolist())
 
@@ -56,10 +63,13 @@ def test_rank_order_counts_only_where_there_are_ranks():
 
 @pytest.mark.parametrize("names", list(itertools.combinations(PROGRAMS, 2)))
 def test_the_first_candidate_has_the_fewest_slots_and_differs_alone(names):
-    """Short of underflow, one slot is the same in all five. Two BF16 products add alike in either accumulator."""
+    """Short of underflow, one slot is the same in all. Two BF16 numbers add alike in any accumulator and order."""
     tokens, homes = setting()
     first, second = (raw(output(PROGRAMS[name], tokens, homes)) for name in names)
     token, column = candidates(tokens, first != second)[0]
-    assert int(tokens.active[token].sum()) == (3 if names == ("rounded_products", "bf16_by_expert") else 2)
-    first, second = (raw(output(PROGRAMS[name], tokens.isolated(token, column, PERIOD), homes)) for name in names)
-    assert (first != second).nonzero().tolist() == [[0, column]]
+    assert int(tokens.active[token].sum()) == (3 if names in ALIKE_IN_TWO_SLOTS else 2)
+    first, second = (output(PROGRAMS[name], tokens.isolated(token, column, PERIOD), homes) for name in names)
+    if (first != second).any():
+        assert (first != second).nonzero().tolist() == [[0, column]]
+    else:  # in the sign of a zero, and so in the emptied columns too
+        assert raw(first)[0, column] != raw(second)[0, column]

@@ -169,10 +169,10 @@ class LoadSubject(Order):
 class SubjectLoaded(Reply):
     declared: Declaration | None = None
     backend: str | None = None  # None: the device's own
-    compiles_ahead: bool = False
+    prepares: bool = False
 
 
-class CompileAhead(Order):
+class Prepare(Order):
     geometries: list[Geometry]  # of the cases to come
 
 

@@ -53,8 +53,8 @@ class Worker:
                 return self._load(order)
             case m.CheckAvailable():
                 return m.Availability(obstacle=self._obstacle(order))
-            case m.CompileAhead():
-                return self._compile_ahead(order)
+            case m.Prepare():
+                return self._prepare(order)
             case m.RunCase():
                 return self._run_case(order)
             case m.Recover():
@@ -87,12 +87,12 @@ class Worker:
             return m.SubjectLoaded(interruption=interruption)
         # Where only the gate uses the group, NCCL would add nothing but kernels that spin on a shared GPU.
         gloo = getattr(self.subject_class, "backend", None) == "gloo" or self.declared.kind not in DISTRIBUTED
-        ahead = self.declared.kind in DISTRIBUTED and hasattr(self.subject_class, "compile_ahead")
-        return m.SubjectLoaded(declared=self.declared, backend="gloo" if gloo else None, compiles_ahead=ahead)
+        prepares = self.declared.kind in DISTRIBUTED and hasattr(self.subject_class, "prepare_for")
+        return m.SubjectLoaded(declared=self.declared, backend="gloo" if gloo else None, prepares=prepares)
 
-    def _compile_ahead(self, order: m.CompileAhead) -> m.Reply:
+    def _prepare(self, order: m.Prepare) -> m.Reply:
         try:
-            self.subject_class.compile_ahead(self.group, order.geometries, self.device, **self.options)
+            self.subject_class.prepare_for(self.group, order.geometries, self.device, **self.options)
         except Exception as error:
             return m.Reply(interruption=_raised(SubjectError("setup", error)))
         return m.Reply()

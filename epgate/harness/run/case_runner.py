@@ -28,7 +28,7 @@ class CaseRunner:
         self.seen: list[Any] = [*subject.seen]  # what the ranks' tracers noted
         # A subject that has used up one whole deadline has failed already, and need not use up every other.
         self.stop_when_idle = False
-        self.to_compile: list[Geometry] = []  # offered to the subject once, before the first case
+        self.geometries: list[Geometry] = []  # offered to the subject once, before the first case
         self._pool: RankPool | None = None
         # Recompute imports this, at a second a rank. On CUDA the host leaves it, lest it touch the driver.
         if self.device == "cpu" and any(name.endswith("microbatches") for name in preload):
@@ -89,11 +89,11 @@ class CaseRunner:
         if not loaded.clean:
             cause = breakdown(loaded) or encodable(next(iter(loaded.interruptions.values())).error)
             return CaseResult("failed", f"while the subject was imported, {cause}", "setup", broke_down=True)
-        geometries, self.to_compile = self.to_compile, []
-        if geometries and loaded.by_rank[0].compiles_ahead:
-            compiled = self._ask(m.CompileAhead(geometries=geometries), m.Reply, subject.import_deadline)
-            if not compiled.clean:  # it only saves time, so the cases decide, on new ranks
-                self.notes.add(f"compiling ahead of the cases did not finish: {breakdown(compiled) or STILL_COMPILING}")
+        geometries, self.geometries = self.geometries, []
+        if geometries and loaded.by_rank[0].prepares:
+            prepared = self._ask(m.Prepare(geometries=geometries), m.Reply, subject.import_deadline)
+            if not prepared.clean:  # only cases give a verdict, so they run without it, on new ranks
+                self.notes.add(f"its prepare_for did not finish: {breakdown(prepared) or STILL_COMPILING}")
                 return self._start()
         return None
 

@@ -43,7 +43,7 @@ class Measurement:
     def __init__(self, plan: SettingPlan, cluster: Cluster, world_facts: WorldFacts) -> None:
         self.plan, self.request = plan, plan.subject.request
         self.runner = CaseRunner(cluster, plan.subject, plan.world, plan.on_ranks, plan.modules)
-        self.runner.to_compile = [*dict.fromkeys(case.geometry for mode in plan.modes for case in mode.cases)]
+        self.runner.geometries = [*dict.fromkeys(case.geometry for mode in plan.modes for case in mode.cases)]
         self.results: dict[ModePlan, Result] = {}
         self.failures: list[FailedCase] = []
         self.internal = False  # a gate crashed

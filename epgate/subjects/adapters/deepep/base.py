@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from epgate.subjects.adapters.deepep import buffers, library
+from epgate.subjects.adapters.deepep.build import Installed
 from epgate.subjects.adapters.deepep.limits import MAX_NODES_A_TOKEN, NORMAL, RANKS_A_NODE, check_setting
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry
@@ -17,7 +18,7 @@ class DeepEPSubject:
     kind = "transport"
     # DeepEP needs the group only to exchange memory handles.
     backend = "gloo"
-    limits: dict[str, Any] = NORMAL
+    limits: Any = Installed(NORMAL)
     features: tuple[str, ...] = ("in-flight", "cleanup-registry")
     low_latency = False
 
@@ -57,8 +58,8 @@ class DeepEPSubject:
 
     @classmethod
     def subgroups_unavailable(cls, device: str, world: int) -> str | None:
-        if cls.low_latency and device == "cuda" and library.ranks_share_gpus(world):
-            return "NVSHMEM cannot start for several groups whose ranks share a GPU"
+        if world >= 4 * RANKS_A_NODE:  # so that a group has several nodes
+            return "NVSHMEM keeps to the ranks that it first started with, and groups of several nodes need it"
         return None
 
     def receipt_notes(self) -> list[str]:

@@ -23,6 +23,7 @@ class _Held:
 
 
 _HELD: dict[tuple[dist.ProcessGroup, bool], _Held] = {}
+_RESERVED: dict[dist.ProcessGroup, tuple[int, int]] = {}  # the size and the queues of a low-latency buffer
 
 
 def normal(package: Any, group: dist.ProcessGroup) -> Any:
@@ -37,13 +38,20 @@ def normal(package: Any, group: dist.ProcessGroup) -> Any:
     return _allocate(package, group, False, nvlink, rdma, max(_DEFAULT_QUEUES, package.Buffer.num_sms)).owned.value
 
 
+def reserve(package: Any, group: dist.ProcessGroup, tokens: int, hidden: int, experts: int) -> tuple[int, int]:
+    """Has the group's low-latency buffers from now on take this shape too. Returns their size and queues."""
+    size, queues = _RESERVED.get(group, (0, 0))
+    needed = package.Buffer.get_low_latency_rdma_size_hint(tokens, hidden, group.size(), experts)
+    _RESERVED[group] = max(size, needed), max(queues, experts // group.size())
+    return _RESERVED[group]
+
+
 def low_latency(package: Any, group: dist.ProcessGroup, tokens: int, hidden: int, experts: int) -> Any:
     """A buffer that is ready for a call of this shape. Every rank must ask for the same."""
-    world, layout = group.size(), (tokens, hidden, experts)
-    size, queues = package.Buffer.get_low_latency_rdma_size_hint(tokens, hidden, world, experts), experts // world
+    layout = tokens, hidden, experts
+    size, queues = reserve(package, group, *layout)
     held = _find(group, low_latency=True)
     if held and (held.size < size or held.queues < queues):
-        size, queues = max(size, held.size), max(queues, held.queues)
         held.owned.release()
         held = None
     held = held or _allocate(package, group, True, 0, size, queues)

@@ -67,6 +67,8 @@ def obstacle(world: int, low_latency: bool) -> str | None:
         package = load()
     except Missing as error:
         return str(error)
+    if getattr(runtime_of(package.Buffer), "__name__", "").startswith("uccl") and ranks > gpus:
+        return "this deep_ep is UCCL-EP, which takes LOCAL_RANK as its device, so its ranks cannot share a GPU"
     if package.Buffer.is_sm90_compiled() and torch.cuda.get_device_capability() < (9, 0):
         return f"this build of DeepEP needs a Hopper GPU or later, not {torch.cuda.get_device_name()}"
     if world > 2 and "PCIE" in torch.cuda.get_device_name():

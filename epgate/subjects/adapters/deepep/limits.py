@@ -1,4 +1,4 @@
-"""What DeepEP's kernels cannot take, as read from commit 567632d. Most of it would abort the device."""
+"""What DeepEP V1's kernels cannot take, as read from commit 567632d. Most of it would abort the device."""
 
 from typing import Any
 
@@ -30,6 +30,8 @@ NORMAL: dict[str, Any] = {
 LOW_LATENCY: dict[str, Any] = {
     "devices": ("cuda",),
     "backward": False,
+    # NVSHMEM keeps to the ranks that it first started with, even after it is finalised.
+    "subgroups": False,
     "worlds": (2, 4, *range(8, 321, 8)),
     "widths": (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192),
     "max_top_k": 11,

@@ -1,6 +1,7 @@
 """DeepEP's low-latency mode. Its own combine is the canonical program, unless LogFMT is on."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from epgate.subjects.adapters.deepep import buffers
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
+from epgate.subjects.adapters.deepep.build import Installed
 from epgate.subjects.adapters.deepep.library import dense, dense_ids, unfilled
 from epgate.subjects.adapters.deepep.limits import LOW_LATENCY, check_distinct
 from epgate.subjects.kernels.arguments import require
@@ -26,10 +28,15 @@ class Handle:
     weights: Tensor
 
 
+def _capacity(geometry: Geometry) -> int:
+    """The world's must be a multiple of 4."""
+    return max(2, round_up(geometry.max_tokens, 2))
+
+
 class LowLatency(DeepEPSubject):
     reduction = "canonical_v1"
     wire = "bf16"
-    limits = LOW_LATENCY
+    limits = Installed(LOW_LATENCY)
     low_latency = True
     logfmt = False
 
@@ -37,12 +44,19 @@ class LowLatency(DeepEPSubject):
         self, group: dist.ProcessGroup | None, geometry: Geometry, device: torch.device | str, overlap: str = "none"
     ) -> None:
         super().__init__(group, geometry, device, overlap)
-        # The world's capacity must be a multiple of 4.
-        self.capacity = max(2, round_up(geometry.max_tokens, 2))
+        self.capacity = _capacity(geometry)
         depth, needed = int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)), 2 * (self.capacity + 1)
         if depth < needed:
             raise ValueError(f"NVSHMEM_QP_DEPTH is {depth}; {self.capacity} tokens a rank need {needed}")
         _ = self.buffer  # made now, where every rank takes part
+
+    @classmethod
+    def prepare_for(
+        cls, group: dist.ProcessGroup, geometries: Iterable[Geometry], device: torch.device, **options: Any
+    ) -> None:
+        """A buffer that grows must start NVSHMEM again, which now and then fails. So the first is large enough."""
+        for geometry in geometries:
+            buffers.reserve(cls.load(), group, _capacity(geometry), geometry.hidden, geometry.experts)
 
     @property
     def buffer(self) -> Any:

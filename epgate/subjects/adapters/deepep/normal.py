@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from epgate.subjects.adapters.deepep import fp8
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
+from epgate.subjects.adapters.deepep.build import Installed
 from epgate.subjects.adapters.deepep.limits import NORMAL
 from epgate.subjects.adapters.deepep.link import Arrival, Calls, Link
 from epgate.subjects.kernels.arguments import require
@@ -80,12 +81,12 @@ class Normal(OneRowARank):
 
 class NormalFP8(Normal):
     wire = "fp8"
-    limits = {**NORMAL, "backward": False, "width_multiple": 128}
+    limits = Installed({**NORMAL, "backward": False, "width_multiple": 128})
 
 
 class NormalUE8M0(Normal):
     wire = "fp8_ue8m0"
-    limits = {**NORMAL, "backward": False, "width_multiple": 512, "max_width": 7680}
+    limits = Installed({**NORMAL, "backward": False, "width_multiple": 512, "max_width": 7680})
 
 
 class _Dispatched(torch.autograd.Function):

@@ -46,7 +46,7 @@ class V2Subject(DeepEPSubject):
         raise NotImplementedError
 
     @classmethod
-    def compile_ahead(
+    def prepare_for(
         cls, group: dist.ProcessGroup, geometries: Iterable[Geometry], device: torch.device, **options: Any
     ) -> None:
         package = cls.load()
@@ -66,6 +66,10 @@ class V2Subject(DeepEPSubject):
     @classmethod
     def unavailable(cls, device: str, world: int, geometry: Geometry) -> str | None:
         return library.obstacle(world) if device == "cuda" else "DeepEP runs only on CUDA devices"
+
+    @classmethod
+    def subgroups_unavailable(cls, device: str, world: int) -> str | None:
+        return None
 
     def receipt_notes(self) -> list[str]:
         name, mode = library.buffer_class(self.package).__name__, self.link.mode

@@ -90,4 +90,4 @@ class _FetchingPeers(LabelledPeers):
             arrived, _ = self.link.combine(wire, handle)
             out[:, columns] = arrived[:, :half]
             seen.append(arrived[:, half:end].to(torch.uint8))
-        got.copy_(seen[0].masked_fill((seen[0] != seen[1]).any(dim=1, keepdim=True), 0xFF))
+        got.copy_(seen[0].masked_fill((seen[0] != seen[1]).any(dim=1, keepdim=True), 0x7F))  # no row has these

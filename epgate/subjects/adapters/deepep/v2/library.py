@@ -56,7 +56,5 @@ def obstacle(world: int) -> str | None:
         if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "1") != "1":
             return "DeepEP V2's ranks cannot share a GPU while NCCL_MULTI_RANK_GPU_ENABLE is off"
     elif world > 1 and not any(library.RDMA_DEVICES.glob("*")) and os.environ.get("EP_DISABLE_GIN", "0") == "0":
-        return (
-            "this machine has no RDMA device; DeepEP V2 does without in one NVLink domain if EP_DISABLE_GIN=1"
-        )
+        return "this machine has no RDMA device; DeepEP V2 does without in one NVLink domain if EP_DISABLE_GIN=1"
     return None
