@@ -7,14 +7,11 @@ on:
   # Use it only once the environment below has required reviewers.
   pull_request_target:
 
-env:
-  PYTHON_VERSION: "3.12"
-
 permissions:
   contents: read
 
 jobs:
-  measure:
+  admit:
     runs-on: self-hosted  # add the label of your GPU runners
     # This job runs the change's code beside the key. Give the environment required reviewers, and the secret.
     environment: gpu-signing
@@ -32,59 +29,39 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ env.PYTHON_VERSION }}
+          python-version: "3.12"
       - name: Install the base branch's epgate
         run: |
           python -m venv "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install -r base/.ci/requirements.txt
-      - name: Measure
+      # A push, or a job that is run again, measures only what these receipts lack.
+      - uses: actions/cache/restore@v4
+        with:
+          path: ${{ runner.temp }}/receipts
+          key: receipts-${{ github.event.number }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: receipts-${{ github.event.number }}-
+      - name: Measure what is missing, and judge by the base branch's policy and keys
         working-directory: change
+        timeout-minutes: 50  # less than the job's, so that the modes that ended are still saved
         env:
           EPGATE_KEY: ${{ secrets.EPGATE_KEY }}
         run: >-
-          "$RUNNER_TEMP/venv/bin/epgate" run --subject moe/transport.py:Transport
-          --device cuda --world 8 --model qwen3.5-397b --out "$RUNNER_TEMP/receipts"
+          "$RUNNER_TEMP/venv/bin/epgate" run --policy ../base/.ci/policy.toml --root . --out "$RUNNER_TEMP/receipts"
+      - uses: actions/cache/save@v4
+        if: always()
+        with:
+          path: ${{ runner.temp }}/receipts
+          key: receipts-${{ github.event.number }}-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: receipts
           path: ${{ runner.temp }}/receipts
           overwrite: true
-
-  admit:
-    needs: measure
-    # GitHub counts a skipped job as a pass, so this one runs whatever became of `measure`.
-    if: always()
-    runs-on: ubuntu-latest
-    timeout-minutes: 15
-    defaults:
-      run:
-        shell: bash  # with pipefail
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: base
-          persist-credentials: false
-      # Read, never run.
-      - uses: actions/checkout@v5
-        with:
-          ref: ${{ github.event.pull_request.head.sha }}
-          path: change
-          persist-credentials: false
-      - uses: actions/setup-python@v6
-        with:
-          python-version: ${{ env.PYTHON_VERSION }}
-      - run: pip install -r base/.ci/requirements.txt
-      - uses: actions/download-artifact@v7
-        continue-on-error: true  # with no receipts, `verify` denies and says what is missing
-        with:
-          name: receipts
-          path: receipts
-      - name: Verify with the base branch's policy and keys
-        run: |
-          mkdir -p receipts
-          epgate verify receipts --policy base/.ci/policy.toml --root change --markdown | tee -a "$GITHUB_STEP_SUMMARY"
-      - name: Show the coverage
+      - name: Show the ruling on the run's page
         if: always()
-        run: epgate inspect receipts --policy base/.ci/policy.toml --markdown >> "$GITHUB_STEP_SUMMARY"
+        continue-on-error: true
+        working-directory: change
+        run: >-
+          "$RUNNER_TEMP/venv/bin/epgate" verify "$RUNNER_TEMP/receipts" --policy ../base/.ci/policy.toml --root .
+          --markdown >> "$GITHUB_STEP_SUMMARY"

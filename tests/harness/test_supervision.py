@@ -81,19 +81,19 @@ def test_two_agents_write_one_set_of_receipts(project):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
-def test_a_stopped_run_leaves_no_process_and_admits_nothing(project, how):
+def test_a_stopped_run_leaves_no_process_and_keeps_only_the_modes_that_ended(project, how):
     running = project.start("run", *subjects("Hangs"), "--world", 2, "--routing", "balanced", *CASES)
     project.wait_until((project.folder / "hanging").exists)
+    project.wait_until(project.receipts)
     running.send_signal(how)
     code, text = project.finish(running)
     if how == signal.SIGKILL:
         project.wait_until(lambda: not survivors(project))
-        assert not project.receipts()
-        return
-    assert code == 3 and "interrupted" in text and not survivors(project)
+    else:
+        assert code == 3 and "interrupted" in text and not survivors(project)
     (receipt,) = project.receipts()
-    assert receipt.results[0].verdict == "passed"
-    assert {receipt.outcome(result) for result in receipt.results} == {"not_measured"}
+    assert not receipt.complete
+    assert [receipt.outcome(result) for result in receipt.results] == ["passed", "not_measured", "not_measured"]
 
 
 @pytest.mark.slow
@@ -106,7 +106,7 @@ def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     code, text = project.finish(running)
     assert code == 3 and "interrupted" in text
     assert not [process for process in started if process.is_running()]
-    assert {receipt.complete for receipt in project.receipts()} == {False}
+    assert not all(receipt.complete for receipt in project.receipts())
 
 
 @pytest.mark.parametrize("generation", [1, 2], ids=["keeper", "host"])

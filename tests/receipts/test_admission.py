@@ -7,7 +7,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from epgate.harness.commands.verify import verify
+from epgate.harness.errors import UsageError
 from epgate.harness.provenance.digests import sha256_of
+from epgate.harness.run.signing import open_signer
 from epgate.receipts.schema import Library
 
 FAIL = {"verdict": "failed", "reason": "token 3 is wrong"}
@@ -28,6 +30,29 @@ def test_no_receipts_are_not_measured_and_a_missing_folder_is_bad_usage(project)
     assert said.code == 3
     assert "run --subject mine.py:Mine --world 8 --out receipts --key ci.key" in said.text
     assert project.call(verify, [project.folder / "nowhere"], project.policy()).code == 2
+
+
+def test_the_suggested_command_names_a_trusted_key_or_cannot_run(project, monkeypatch):
+    def key():
+        (command,) = commands(project.verify(as_json=True))
+        return command[command.index("--key") + 1]
+
+    project.key("other")
+    trusted, untrusted = ((project.folder / f"{name}.key").read_text() for name in ("ci", "other"))
+    monkeypatch.setenv("EPGATE_KEY", untrusted)
+    assert key() == "ci.key"
+    (project.folder / "ci.key").write_text(untrusted)
+    with pytest.raises(UsageError, match="cannot be read"):
+        open_signer(key())
+    monkeypatch.setenv("EPGATE_KEY", trusted)
+    assert open_signer(key()).public_key.id == project.signing.public_key.id
+    named = key()
+    monkeypatch.delenv("EPGATE_KEY")
+    with pytest.raises(UsageError, match="empty"):
+        open_signer(named)
+    (project.folder / ".epgate").mkdir()
+    (project.folder / ".epgate/local.key").write_text(trusted)
+    assert key() == ".epgate/local.key"
 
 
 def test_runs_and_keys_add_up(project):

@@ -126,7 +126,7 @@ class _Intent:
     def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> list[str]:
         """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
-        receipt_files = read_receipts(folders, list(policy.trusted.values()))
+        receipt_files = read_receipts(folders, list(policy.trusted.values()), lean=True)
         running = Running(self.subject, policy.policy.ignore_variables)
         checkout = Checkout(self.spec, policy.policy.accept_suites, running=running, options=self.options)
         evidence = judging.gather(checkout, receipt_files)

@@ -14,22 +14,19 @@ from epgate.harness.admission.remedy import repeatable
 from epgate.harness.provenance.freshness import Checkout
 from epgate.receipts.decision import Assessment, Decision
 from epgate.receipts.judge import judge
-from epgate.receipts.policy import Waiver
+from epgate.receipts.policy import Rule, Waiver
 from epgate.receipts.requirement import Evidence, ListedMode, Requirement
 from epgate.receipts.schema import Subject
 from epgate.receipts.waivers import WaiverState, holds
 from epgate.subjects.declaration import DISTRIBUTED
 
 
-def decide(
-    policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = None, preferred: Collection[str] = ()
-) -> Decision:
+def decide(policy: PolicyFile, receipt_files: ReceiptFiles, root: Path | None = None) -> Decision:
     """Judge every requirement of the policy. The files must have been read with the policy's keys."""
     assessments = []
     for rule in policy.policy.require:
-        checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root, options=rule.options)
-        evidence = gather(checkout, receipt_files)
-        assessments += [find(requirement, evidence, preferred) for requirement in policy.requirements(rule)]
+        evidence = evidence_for(policy, rule, receipt_files, root)
+        assessments += [find(requirement, evidence) for requirement in policy.requirements(rule)]
     used = {failure.waiver for assessment in assessments for failure in assessment.waived}
     waivers = tuple((waiver, _state(waiver, used)) for waiver in dict.fromkeys(policy.policy.waive))
     return Decision(tuple(assessments), tuple(receipt_files.rejected), waivers)
@@ -39,6 +36,11 @@ def _state(waiver: Waiver, used: Collection[Waiver | None]) -> WaiverState:
     if waiver in used:
         return "used"
     return "unused" if holds(waiver, datetime.now(UTC)) else "expired"
+
+
+def evidence_for(policy: PolicyFile, rule: Rule, receipt_files: ReceiptFiles, root: Path | None) -> list[Evidence]:
+    checkout = Checkout(policy.subject(rule, root), policy.policy.accept_suites, root=root, options=rule.options)
+    return gather(checkout, receipt_files)
 
 
 def gather(checkout: Checkout, receipt_files: ReceiptFiles) -> list[Evidence]:

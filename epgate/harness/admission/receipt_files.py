@@ -3,13 +3,14 @@
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from epgate.harness.errors import UsageError
 from epgate.receipts import envelope
 from epgate.receipts.errors import Rejected
 from epgate.receipts.keys import PublicKey
+from epgate.receipts.lean import for_judging
 from epgate.receipts.schema import Receipt
 
 
@@ -26,8 +27,11 @@ class ReceiptFiles:
         return [item.receipt for item in self.opened.values()]
 
 
-def read_receipts(paths: Iterable[Path], trusted: Collection[PublicKey] | None) -> ReceiptFiles:
-    """The named files and every `*.json` under the named folders. With `trusted` None, signatures are not checked."""
+def read_receipts(paths: Iterable[Path], trusted: Collection[PublicKey] | None, *, lean: bool = False) -> ReceiptFiles:
+    """The named files and every `*.json` under the named folders. With `trusted` None, signatures are not checked.
+
+    `lean` keeps only what the admission decision reads, so that many receipts take little memory.
+    """
     receipt_files = ReceiptFiles(checked=trusted is not None)
     seen: set[tuple[int, int]] = set()
     for path in paths:
@@ -38,7 +42,7 @@ def read_receipts(paths: Iterable[Path], trusted: Collection[PublicKey] | None) 
                 with open(file, "rb") as stream:
                     data = stream.read(min(os.fstat(stream.fileno()).st_size, envelope.MAX_BYTES) + 1)
                 opened = envelope.open_unchecked(data) if trusted is None else envelope.open_trusted(data, trusted)
-                receipt_files.opened[file] = opened
+                receipt_files.opened[file] = replace(opened, receipt=for_judging(opened.receipt)) if lean else opened
             except OSError as error:
                 receipt_files.rejected.append((file, f"it cannot be read: {error.strerror}"))
             except Rejected as error:

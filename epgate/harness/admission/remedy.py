@@ -1,18 +1,18 @@
 """The command that measures a missing mode."""
 
-import json
-import os
+import functools
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from epgate.gates.core.catalogue import ROUTINGS, modes
 from epgate.harness.admission.policy_file import PolicyFile
+from epgate.harness.admission.trusted_key import key_at_hand
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import PRESETS, read_model
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.harness.run.request import DEFAULT_TOKENS, command_line
-from epgate.harness.run.signing import KEY_VARIABLE, LOCAL_KEY
+from epgate.harness.run.request import DEFAULT_TOKENS, as_words, command_line, from_here
 from epgate.receipts.decision import Assessment, Gap
 from epgate.receipts.requirement import Requirement, shape_of
 from epgate.receipts.schema import Form, Receipt, Setting
@@ -24,6 +24,7 @@ class Remedies:
     receipts: list[Path]
     root: Path | None = None
     subject: SubjectSpec | None = None  # in place of the policy's
+    key: str | None = None  # one that the policy is known to trust
 
     def commands(self, assessment: Assessment) -> dict[Gap, str]:
         """One command for all the gaps of a world, in the setting that they must add up with."""
@@ -32,18 +33,27 @@ class Remedies:
             worlds.setdefault((gap.world, gap.setting), []).append(gap)
         if not worlds:
             return {}
-        spec = self.subject or self.policy.subject(assessment.requirement.rule, self.root)
-        named = spec.given if spec.module else f"{_short(spec.file)}:{spec.entry}"
+        spec = self.spec(assessment.requirement)
         elsewhere = spec.module and not spec.built_in and Path(spec.base) != Path.cwd().resolve()
         prefix = f"PYTHONPATH={shlex.quote(_short(spec.base))}${{PYTHONPATH:+:$PYTHONPATH}} " if elsewhere else ""
         found: dict[Gap, str] = {}
         for (world, setting), gaps in worlds.items():
-            words = ["run", "--subject", named, *(["--world", str(world)] if world else [])]
-            words += [*self._narrowing(assessment, gaps), *self._setting(assessment, setting), *self._files()]
-            found |= dict.fromkeys(gaps, prefix + command_line(words))
+            stated: dict[str, Any] = {"subjects": spec.given, "worlds": [world] if world else []}
+            stated |= self._narrowing(assessment, gaps) | self.setting(assessment, setting) | self._files
+            found |= dict.fromkeys(gaps, prefix + command_line(["run", *as_words(stated)]))
         return found
 
-    def _narrowing(self, assessment: Assessment, gaps: list[Gap]) -> list[str]:
+    def spec(self, requirement: Requirement) -> SubjectSpec:
+        """With a file's name given as from the working directory."""
+        spec = self.subject or self.policy.subject(requirement.rule, self.root)
+        return spec if spec.module else replace(spec, given=f"{_short(spec.file)}:{spec.entry}")
+
+    def routings(self, requirement: Requirement, keys: list[str]) -> list[str]:
+        """As --routing takes them."""
+        located = (key if key in ROUTINGS else self.policy.locate(requirement.routings.get(key, key)) for key in keys)
+        return [name if isinstance(name, str) else _short(name) for name in located]
+
+    def _narrowing(self, assessment: Assessment, gaps: list[Gap]) -> dict[str, Any]:
         requirement = assessment.requirement
         gates, routings = list(requirement.rule.gates or ()), list(requirement.routings)
         missing = [gap.mode for gap in gaps if gap.mode]
@@ -57,13 +67,10 @@ class Remedies:
                 routings = []
             if not routings and set(gates) == {mode.gate.name for mode in every}:
                 gates = []
-        routings = [
-            key if key in ROUTINGS else _short(self.policy.locate(requirement.routings.get(key, key)))
-            for key in routings
-        ]
-        return [*_each("--gate", gates), *_each("--routing", routings)]
+        return {"gates": gates, "routings": self.routings(requirement, routings)}
 
-    def _setting(self, assessment: Assessment, other: Setting | None) -> list[str]:
+    def setting(self, assessment: Assessment, other: Setting | None) -> dict[str, Any]:
+        """The fields of a `Request` that give the judged setting again, or `other`."""
         requirement = assessment.requirement
         basis = other or (assessment.basis[0].receipt.setting if assessment.basis else None)
         model = requirement.model or (basis and _model_of(basis))
@@ -76,25 +83,24 @@ class Remedies:
         activation, format = requirement.activation, requirement.format
         if basis and not requirement.form and (basis.geometry.form != Form() or basis.geometry.format != "bf16"):
             activation, format = basis.geometry.form.activation, basis.geometry.format
-        return [
-            *(["--device", requirement.device] if requirement.device != "cpu" else []),
-            *(["--model", model] if model else []),
-            *(["--activation", activation] if activation else []),
-            *(["--format", format] if format else []),
-            *(["--share", str(share)] if share else []),
-            *(["--tokens", str(tokens)] if tokens != DEFAULT_TOKENS else []),
-            *_each("--option", [f"{name}={json.dumps(value)}" for name, value in requirement.rule.options.items()]),
-        ]
+        stated = {
+            "device": requirement.device != "cpu" and requirement.device,
+            "model": model,
+            "activations": activation and [activation],
+            "formats": format and [format],
+            "share": share,
+            "tokens": tokens != DEFAULT_TOKENS and [tokens],
+            "options": dict(requirement.rule.options),
+        }
+        return {name: value for name, value in stated.items() if value}
 
-    def _files(self) -> list[str]:
-        """Where `verify` will look, and a key that it will trust, if one is at hand."""
-        folder = next((path for path in self.receipts if path.is_dir()), self.receipts[0].parent)
-        words = ["--out", _short(folder)]
-        private = [path.with_suffix("") for path in self.policy.trusted if path.suffix == ".pub"]
-        private = [path for path in private if path.is_file()]
-        if KEY_VARIABLE in os.environ or not private or LOCAL_KEY.resolve() in (path.resolve() for path in private):
-            return words
-        return [*words, "--key", _short(private[0])]
+    @functools.cached_property
+    def _files(self) -> dict[str, Any]:
+        """Where `verify` will look, and a key that it will trust. With none at hand, the command must be edited."""
+        # A folder that is not there yet is the one that `run` would make.
+        folder = next((path for path in self.receipts if not path.is_file()), self.receipts[0].parent)
+        stand_in = f"PRIVATE_HALF_OF_{next(iter(self.policy.trusted)).name}"
+        return {"out": _short(folder), "key": self.key or key_at_hand(self.policy) or stand_in}
 
 
 def repeatable(requirement: Requirement, receipt: Receipt) -> bool:
@@ -117,14 +123,7 @@ def _model_of(setting: Setting) -> str | None:
     return label if model.shape == shape else preset_of(shape)
 
 
-def _each(option: str, values: list[str]) -> list[str]:
-    return [word for value in values for word in (option, value)]
-
-
 def _short(path: Path | str) -> str:
-    """Relative where it lies under the working directory, and never mistaken for an option or a built-in name."""
-    full = Path(path).parent.resolve() / Path(path).name
-    if not full.is_relative_to(Path.cwd()):
-        return str(full)
-    text = str(full.relative_to(Path.cwd()))
-    return f"./{text}" if text.startswith(("-", "~")) or text in ROUTINGS else text
+    """Never mistaken for a built-in name."""
+    text = from_here(path)
+    return f"./{text}" if text in ROUTINGS else text

@@ -16,6 +16,13 @@ from epgate.harness.run.request import OPTIONS, Request
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JUnit = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML.")]
+Policy = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Measure what it requires and --out lacks, and exit as `verify` then would."),
+]
+Root = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The checkout to judge, where the policy comes from another one.")
+]
 
 
 def request_options(*names: str) -> Callable[[Command], Command]:
@@ -25,7 +32,10 @@ def request_options(*names: str) -> Callable[[Command], Command]:
     def parameter(name: str) -> inspect.Parameter:
         about = OPTIONS[name].metadata
         option = typer.Option(
-            f"--{about['flag']}", metavar=about["metavar"], help=about["help"], show_default=about["default"] or False
+            f"--{about['flag']}",
+            metavar=about["metavar"] or None,
+            help=about["help"],
+            show_default=about["default"] or False,
         )
         annotation = Annotated[types[name] | None, option]  # type: ignore[valid-type]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

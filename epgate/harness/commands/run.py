@@ -5,19 +5,26 @@ from typing import Any
 import typer
 from rich.console import Console
 
-from epgate.harness.commands.options import JUnit, request_options
+from epgate.harness.commands.options import JUnit, Policy, Root, request_options
+from epgate.harness.errors import UsageError
 from epgate.harness.inputs.project import make_request
 from epgate.harness.ranks import launched
 
 
 @request_options()
-def run(junit: JUnit = None, **given: Any) -> None:
+def run(junit: JUnit = None, policy: Policy = None, root: Root = None, **given: Any) -> None:
     """Measure subjects on real ranks, and write signed receipts."""
     if launched.rank():
         from epgate.harness.ranks.cluster import lend_host
         from epgate.harness.run.signing import scrubbed_environment
 
         raise typer.Exit(lend_host(scrubbed_environment()))
+    from epgate.harness.admission.policy_run import PolicyRun, request_beside_policy
     from epgate.harness.run.runner import run_request
 
-    raise typer.Exit(run_request(make_request(**given), Console(highlight=False), junit).exit_code)
+    console = Console(highlight=False)
+    if policy:
+        raise typer.Exit(PolicyRun(policy, request_beside_policy(given), console, root).run(junit).exit_code)
+    if root:
+        raise UsageError("--root says where to find the subjects of a policy, so give --policy.")
+    raise typer.Exit(run_request(make_request(**given), console, junit, resume=True).exit_code)

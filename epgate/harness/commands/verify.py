@@ -15,6 +15,7 @@ from epgate.harness.admission.policy_file import read_policy
 from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.admission.remedy import Remedies
 from epgate.harness.commands.inspect import AsJson, AsMarkdown, Receipts
+from epgate.harness.commands.options import Root
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.ruling import Ruling
 
@@ -22,10 +23,7 @@ from epgate.harness.views.ruling import Ruling
 def verify(
     receipts: Receipts,
     policy: Annotated[Path, typer.Option(metavar="FILE", help="The trusted keys and the required modes.")],
-    root: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The checkout to judge, where the policy comes from another one."),
-    ] = None,
+    root: Root = None,
     as_json: AsJson = False,
     as_markdown: AsMarkdown = False,
 ) -> None:
@@ -50,7 +48,7 @@ def _no_collections() -> Iterator[None]:
 @_no_collections()
 def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool, as_markdown: bool) -> Exit:
     rules = read_policy(policy)
-    receipt_files = read_receipts(receipts, list(rules.trusted.values()))
+    receipt_files = read_receipts(receipts, list(rules.trusted.values()), lean=True)
     decision = decide(rules, receipt_files, root)
     ruling = Ruling(decision, Remedies(rules, receipts, root).commands, len(receipt_files.opened))
     if as_json:

@@ -8,8 +8,6 @@ from datetime import UTC, datetime
 import epgate
 from epgate.gates.core.case import Case
 from epgate.harness.admission.runtime import topology_of
-from epgate.harness.inputs.expert_form import recorded
-from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.provenance.code import CodeChanged, bind
 from epgate.harness.provenance.digests import digest_of
 from epgate.harness.provenance.git import git_state
@@ -17,11 +15,9 @@ from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run.case_result import CaseResult
 from epgate.harness.run.case_runner import CaseRunner
-from epgate.harness.run.plan import ModePlan, SettingPlan
+from epgate.harness.run.plan import ModePlan, SettingPlan, as_recorded
 from epgate.receipts import schema
 from epgate.receipts.schema import Receipt, Result, Verdict, worst
-from epgate.subjects.declaration import ROUTERS
-from epgate.subjects.protocols import Geometry
 
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
 MOST_BREAKDOWNS_IN_A_MODE = 2
@@ -47,6 +43,11 @@ class Measurement:
         self.results: dict[ModePlan, Result] = {}
         self.failures: list[FailedCase] = []
         self.internal = False  # a gate crashed
+        self.finished = False  # its ranks have shut down
+        self.halted = False  # by --fail-fast
+        self.stops_at: Callable[[Result], bool] = lambda failure: False
+        self.on_change: Callable[[Measurement], None] = lambda measured: None
+        self.on_failure: Callable[[Measurement], None] = lambda measured: None  # at the first of each gate
         self._world_facts = world_facts
         self._differs_from: dict[ModePlan, int] = {}  # the other world
         self._suite = suite_digest()
@@ -55,32 +56,74 @@ class Measurement:
 
     def run(self, mode: ModePlan, progress: Progress = lambda case: None) -> Result:
         done: list[tuple[Case, CaseResult]] = []
+        # A failure counts even if the run is interrupted, or if the mode is run again and passes.
+        failed_before = mode in self.results and self.results[mode].verdict == "failed"
+
+        def record(ended: bool) -> Result:
+            if not failed_before:
+                self.results[mode] = self._result(mode, done).model_copy(update={"kept": ended})
+            return self.results[mode]
+
         try:
             for case in mode.cases:
                 if self._hopeless or sum(result.broke_down for _, result in done) >= MOST_BREAKDOWNS_IN_A_MODE:
                     break
                 done.append((case, self._run_case(mode, case)))
+                if done[-1][1].verdict == "failed":
+                    self.halted |= self.stops_at(record(ended=False))
+                    if sum(failure.mode.gate == mode.gate for failure in self.failures) <= 1:
+                        self.on_failure(self)
+                    self.on_change(self)
                 progress(case)
-        finally:
-            # A failure counts even if the run is interrupted, or if the mode is run again and passes.
-            if mode not in self.results or self.results[mode].verdict != "failed":
-                self.results[mode] = self._result(mode, done)
-        return self.results[mode]
+                if self.halted:
+                    break
+        except BaseException:
+            record(ended=False)
+            raise
+        result = record(ended=True)
+        self.on_change(self)
+        return result
 
     def finish(self) -> None:
         if problem := self.runner.finish():
             self._outside_gates.append(_failure_in("teardown", f"at teardown, {problem}"))
+        self.finished = True
+        if self._outside_gates:
+            self.halted |= self.stops_at(self._outside_gates[0])
+            self.on_failure(self)
+        self.on_change(self)
+
+    def checkpoint(self, run: str, others: Iterable["Measurement"]) -> Receipt:
+        """The receipt so far. Raises `CodeChanged`. Another thread may ask for it while a case runs.
+
+        Each part is read before those that must cover it: an ending before its failure, a result before what it used.
+        """
+        complete = self.finished
+        results = self._results()
+        return self._receipt(run, complete, results, self._code(others))
 
     def receipt(self, run: str, complete: bool, others: Iterable["Measurement"] = ()) -> Receipt:
         """`others` are the run's other settings, whose ranks may have written what these ranks read."""
-        subject = self.plan.subject
-        results = [self.results.get(mode) or self._result(mode, []) for mode in self.plan.modes] + self._outside_gates
         try:
-            code = bind(subject.spec, self.runner.seen, (event for other in others for event in other.runner.seen))
+            return self._receipt(run, complete, self._results(), self._code(others))
         except CodeChanged as change:
-            code, complete = bind(subject.spec, ()), False
             # Not even a failure is evidence about the code that is there now.
-            results = [r.model_copy(update={"verdict": "not_measured", "reason": str(change)}) for r in results]
+            void = {"verdict": "not_measured", "reason": str(change), "kept": False}
+            results = [result.model_copy(update=void) for result in self._results()]
+            return self._receipt(run, False, results, bind(self.plan.subject.spec, ()))
+
+    def _results(self) -> list[Result]:
+        results = self.results.copy()
+        return [results.get(mode) or self._result(mode, []) for mode in self.plan.modes] + self._outside_gates
+
+    def _code(self, others: Iterable["Measurement"]) -> schema.Code:
+        elsewhere = (event for other in others for event in other.runner.seen)
+        return bind(self.plan.subject.spec, self.runner.seen.copy(), elsewhere)
+
+    def _receipt(self, run: str, complete: bool, results: list[Result], code: schema.Code) -> Receipt:
+        subject = self.plan.subject
+        if complete:
+            results = [result.model_copy(update={"kept": False}) for result in results]
         stated = subject.declared and subject.declared.in_format(self.plan.geometry.format)
         declared = stated.model_dump(mode="json", exclude_defaults=True) if stated else {}
         declared["declaration"] = dict(declared) or None
@@ -115,6 +158,12 @@ class Measurement:
     def _hopeless(self) -> bool:
         return not self._any_finished and self._breakdowns >= MOST_BREAKDOWNS_BEFORE_A_CASE_FINISHES
 
+    @property
+    def _why_not_run(self) -> str:
+        if self.halted:
+            return "not run, as --fail-fast stopped the run at a failure"
+        return "not run, as no earlier case could finish" if self._hopeless else "not run to its end"
+
     def _run_case(self, mode: ModePlan, case: Case) -> CaseResult:
         result = self.runner.run(mode.module, case, mode.case_seed(self.request.seed, case))
         if case.across_worlds and result.verdict == "passed":
@@ -144,9 +193,7 @@ class Measurement:
             reason = f'case "{alike[0][0].label}"{others}: {alike[0][1].reason}'
             notes |= {f"{missing} cases were not run"} if missing else set()
         elif verdict != "passed":
-            reason = mode.skip or (
-                "not run, as no earlier case could finish" if self._hopeless else "not run to its end"
-            )
+            reason = mode.skip or self._why_not_run
         elif mode.moot:
             verdict, reason = "not_measured", mode.moot
         digests = "".join(result.digest for result in results)
@@ -177,6 +224,7 @@ class Measurement:
         # A model's own form needs no name, and `--activation swiglu` would drop its weight on the input.
         named = bool(request.activations or (plan.form and not request.model))
         return request.command(
+            fail_fast=False,
             activations=[plan.geometry.activation.name] * named,
             formats=[plan.geometry.format] * bool(request.formats or plan.geometry.format != "bf16"),
             subjects=[plan.subject.spec.given],
@@ -188,7 +236,7 @@ class Measurement:
         )
 
     def _setting(self, wire: str) -> schema.Setting:
-        ranks, declared = self.runner.placements, self.plan.subject.declared
+        ranks = self.runner.placements
         return schema.Setting.model_validate(
             {
                 "device": self.request.device,
@@ -198,17 +246,13 @@ class Measurement:
                 "nodes": len({rank.node for rank in ranks}),
                 "world": self.plan.world,
                 "model": self.plan.model,
-                "geometry": _recorded(self.plan.geometry),
-                "whole_geometry": _recorded(self.plan.whole_geometry) if self.plan.share > 1 else None,
+                "geometry": self.plan.recorded_geometry,
+                "whole_geometry": as_recorded(self.plan.whole_geometry) if self.plan.share > 1 else None,
                 "wire": wire,
                 "capture": self.plan.capture,
-                "recipe": recipe_of(self.plan.geometry) if declared and declared.kind in ROUTERS else None,
+                "recipe": self.plan.recipe,
             }
         )
-
-
-def _recorded(geometry: Geometry) -> schema.RecordedGeometry:
-    return schema.RecordedGeometry(**geometry.sizes, form=recorded(geometry), format=geometry.format)
 
 
 def _failure_in(phase: str, reason: str) -> Result:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from epgate.gates.core.case import Case
 from epgate.gates.core.catalogue import Gate
 from epgate.harness.inputs.expert_form import recorded
+from epgate.harness.inputs.recipe import recipe_of
 from epgate.harness.run.memory import Memory
 from epgate.harness.run.probe import SubjectInfo
 from epgate.harness.views.text import count
-from epgate.receipts import schema
 from epgate.receipts.coverage import describe_form
+from epgate.receipts.schema import Capture, Recipe, RecordedGeometry
+from epgate.subjects.declaration import ROUTERS
 from epgate.subjects.protocols import Geometry
 
 
@@ -29,6 +31,11 @@ class ModePlan:
     barred: bool = False  # by a limit that the subject declares
     moot: str | None = None  # why it cannot pass here. Its cases, if any, can still fail
     asked: bool = True  # False: barred or moot, and not named in the request
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The gate and the routing, as evidence knows them."""
+        return self.gate.name, self.routing_sha256 or self.routing
 
     @property
     def module(self) -> str:
@@ -54,13 +61,22 @@ class SettingPlan:
     memory: Memory | None = None
     form_note: str | None = None  # where the experts that run are not the model's
     family: str | None = None  # whose recipe a router or block follows, where the run has no model
-    capture: schema.Capture | None = None
+    capture: Capture | None = None
 
     @property
     def geometry(self) -> Geometry:
         """The geometry that the subject is given."""
         experts = self.whole_geometry.experts // self.share
         return replace(self.whole_geometry, experts=experts, top_k=min(self.whole_geometry.top_k, experts))
+
+    @property
+    def recorded_geometry(self) -> RecordedGeometry:
+        return as_recorded(self.geometry)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        declared = self.subject.declared
+        return recipe_of(self.geometry) if declared and declared.kind in ROUTERS else None
 
     @property
     def share_note(self) -> str | None:
@@ -89,3 +105,7 @@ class SettingPlan:
     @property
     def title(self) -> str:
         return self.subject.spec.name + (f", world {self.world}" if self.on_ranks else "") + self.size
+
+
+def as_recorded(geometry: Geometry) -> RecordedGeometry:
+    return RecordedGeometry(**geometry.sizes, form=recorded(geometry), format=geometry.format)

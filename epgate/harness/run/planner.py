@@ -16,7 +16,7 @@ from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import DEFAULT_MODEL, read_model
-from epgate.harness.provenance.spec import parse
+from epgate.harness.provenance.spec import SubjectSpec, parse
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run import shares
@@ -40,9 +40,10 @@ _CHECKS_OWN_MEMORY = "large-offsets"
 class Planner:
     """Making one checks all that can be checked without loading a subject."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, specs: Sequence[SubjectSpec] = ()) -> None:
+        """`specs` are the request's subjects, where they are not to be found from the working directory."""
         self.request = request
-        self.specs = [parse(text) for text in dict.fromkeys(request.subjects or DEFAULT)]
+        self.specs = list(specs) or [parse(text) for text in dict.fromkeys(request.subjects or DEFAULT)]
         if request.options and not request.subjects:
             raise UsageError("--option is passed to a subject's constructor, so name the --subject.")
         self.model = read_model(request.model) if request.model is not None else None

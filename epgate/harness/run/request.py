@@ -5,7 +5,7 @@ import math
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -27,7 +27,7 @@ Name = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstan
 
 def _option(flag: str, metavar: str, text: str, default: Any = None, shown: str | None = None) -> Any:
     """A field with its command-line flag and help. `shown` describes a default that is no plain value."""
-    shown = shown or (str(default) if default not in (None, [], {}) else None)
+    shown = shown or (str(default) if default not in (None, [], {}) and default is not False else None)
     metadata = {"flag": flag, "metavar": metavar, "help": text, "default": shown}
     return field(
         default_factory=default.copy if isinstance(default, list | dict) else lambda: default, metadata=metadata
@@ -59,6 +59,7 @@ class Request:
     shrink: float = _option("shrink", "SECONDS", "Time to spend cutting a failure down.", 10.0)
     out: Path = _option("out", "DIR", "Where receipts go.", Path(".epgate", "receipts"))
     key: Name | None = _option("key", "FILE", "A private key or signer URI.", shown="EPGATE_KEY, or a local key")
+    fail_fast: bool = _option("fail-fast", "", "Stop at the first failure.", False)
 
     def __post_init__(self) -> None:
         for world in self.worlds:
@@ -80,22 +81,37 @@ class Request:
 
     def command(self, **narrowed: Any) -> str:
         """The command for this request with some options replaced. Where its receipts go is left out."""
-        request, default, words = replace(self, **narrowed), Request(), ["run"]
-        for name, option in OPTIONS.items():
-            value = getattr(request, name)
-            if name in ("shrink", "out", "key") or value == getattr(default, name):
-                continue
-            if isinstance(value, dict):
-                value = [f"{keyword}={json.dumps(given)}" for keyword, given in value.items()]
-            for item in value if isinstance(value, list) else [value]:
-                words += [f"--{option.metadata['flag']}", str(item)]
-        return command_line(words)
+        request, default = replace(self, **narrowed), Request()
+        names = (name for name in OPTIONS if name not in ("shrink", "out", "key"))
+        stated = {name: value for name in names if (value := getattr(request, name)) != getattr(default, name)}
+        return command_line(["run", *as_words(stated)])
 
 
 OPTIONS: dict[str, Field[Any]] = {option.name: option for option in fields(Request)}
+
+
+def as_words(options: Mapping[str, Any]) -> list[str]:
+    """Fields of a `Request` as a command line gives them."""
+    words = []
+    for name, value in options.items():
+        flag = f"--{OPTIONS[name].metadata['flag']}"
+        if isinstance(value, dict):
+            value = [f"{keyword}={json.dumps(given)}" for keyword, given in value.items()]
+        for item in value if isinstance(value, list) else [value]:
+            words += [flag] if item is True else [flag, str(item)]
+    return words
 
 
 def command_line(words: Iterable[str]) -> str:
     """These arguments after the program's name, as the user ran it."""
     program = ["python", sys.argv[0]] if sys.argv[0].endswith("run_gates.py") else ["epgate"]
     return shlex.join([*program, *words])
+
+
+def from_here(path: Path | str) -> str:
+    """A path for a command: relative where it lies under the working directory, and never mistaken for an option."""
+    full = Path(path).parent.resolve() / Path(path).name
+    if not full.is_relative_to(Path.cwd()):
+        return str(full)
+    text = str(full.relative_to(Path.cwd()))
+    return f"./{text}" if text.startswith(("-", "~")) else text

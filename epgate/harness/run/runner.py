@@ -1,74 +1,69 @@
 """Runs a whole request, and writes its receipts however it ends."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import FrameType
 
 from rich.console import Console
 
 from epgate.harness.errors import CannotMeasure, Exit, UsageError
 from epgate.harness.ranks import launched
 from epgate.harness.ranks.cluster import Cluster, map_on_clusters
-from epgate.harness.ranks.process import STOPS
+from epgate.harness.run.interrupts import Interrupts, one_interrupt
 from epgate.harness.run.measurement import Measurement
 from epgate.harness.run.request import Request, command_line
-from epgate.harness.run.session import Report, Session
+from epgate.harness.run.resumption import Resumption
+from epgate.harness.run.session import Narrowing, Report, Session
 from epgate.harness.views.junit import write_junit
 from epgate.harness.views.progress import RunProgress
 from epgate.harness.views.report import show_matrix, show_problems
 from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
+from epgate.receipts.schema import Receipt, Result
 from epgate.subjects.declaration import DISTRIBUTED
 
 
-@contextmanager
-def one_interrupt() -> Iterator[threading.Event]:
-    """The first signal to stop raises KeyboardInterrupt, unless the event is set; later ones wait for the clean-up."""
-    winding_down = threading.Event()
+@dataclass(frozen=True)
+class Ending:
+    """How a session ended."""
 
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        if not winding_down.is_set():
-            winding_down.set()
-            raise KeyboardInterrupt
-
-    in_main = threading.current_thread() is threading.main_thread()
-    # A signal that the caller ignores, as under nohup, stays ignored.
-    handled = [number for number in STOPS if in_main and (number != signal.SIGHUP or not signal.getsignal(number))]
-    before = {number: signal.signal(number, interrupt) for number in handled}
-    try:
-        yield winding_down
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    report: Report
+    stopped: str  # how it was cut off, if it was
+    saved: list[str]  # what to say of the failing cases that were saved
 
 
-def run_request(request: Request, console: Console, junit: Path | None = None) -> Report:
-    if junit and junit.is_dir():
-        raise UsageError(f"--junit {junit} is a folder. Name a file.")
-    with one_interrupt() as winding_down:
+def run_request(request: Request, console: Console, junit: Path | None = None, *, resume: bool = False) -> Report:
+    """With `resume`, it leaves out what passed in an interrupted run of the same request."""
+    check_junit(junit)
+    with one_interrupt() as interrupts:
         session, code = Session(request), Exit.INTERNAL.value
+        resumption, finished = Resumption(session), False
         try:
             if session.signing.notice:
                 say(console, session.signing.notice)
-            report = _run(session, console, winding_down)
-            code = report.exit_code
+            ending = run_session(session, console, interrupts, resumption.remaining if resume else list)
+            code, finished = ending.report.exit_code, not ending.stopped
+            _show(session, ending, console)
             if junit:
-                _write_junit(report, junit, console)
-            return report
+                _write_junit(ending.report, session.kept, junit, console)
+            return ending.report
         except UsageError:
             code = Exit.USAGE
             raise
         finally:
-            winding_down.set()
+            interrupts.winding_down = True
+            resumption.close(finished)
             session.cluster.close(code)
 
 
-def _write_junit(report: Report, path: Path, console: Console) -> None:
+def check_junit(path: Path | None) -> None:
+    if path and path.is_dir():
+        raise UsageError(f"--junit {path} is a folder. Name a file.")
+
+
+def _write_junit(report: Report, kept: list[Receipt], path: Path, console: Console) -> None:
     try:
-        write_junit(report.receipts, path)
+        write_junit([*kept, *report.receipts], path)
     except UsageError as error:
         if report.verdict != "failed":
             raise
@@ -76,13 +71,19 @@ def _write_junit(report: Report, path: Path, console: Console) -> None:
 
 
 def _measure(session: Session, console: Console) -> None:
-    request, waiting = session.request, session.plan()
+    request, waiting = session.request, session.measurements
+
+    def halted() -> bool:
+        return any(measured.halted for measured in session.measurements)
 
     def measure(measured: Measurement, cluster: Cluster) -> None:
+        if halted():
+            return
         measured.runner.cluster = cluster
         with progress.of(measured.plan) as advance:
             for mode in measured.plan.modes:
-                measured.run(mode, advance)
+                if not halted():
+                    measured.run(mode, advance)
             measured.finish()
         measured.runner.cluster = session.cluster
 
@@ -99,15 +100,31 @@ def _measure(session: Session, console: Console) -> None:
             waiting = [measured for measured in waiting if measured not in light]
         for measured in waiting:
             measure(measured, session.cluster)
+    if halted():
+        for measured in session.measurements:
+            measured.halted = True
 
 
-def _run(session: Session, console: Console, winding_down: threading.Event) -> Report:
+def run_session(
+    session: Session,
+    console: Console,
+    interrupts: Interrupts,
+    narrow: Narrowing,
+    is_waived: Callable[[Result], bool] = lambda failure: False,
+) -> Ending:
+    """Plans, measures and writes the receipts. From then on, a signal is noted in `interrupts`, and raises nothing."""
     stopped, saved = "a fault in epgate stopped the run", {}
     try:
+        for measured in session.plan(narrow):
+            measured.stops_at = lambda failure: session.request.fail_fast and not is_waived(failure)
+        if kept := sum(len(receipt.results) for receipt in session.kept):
+            say(console, f"Resuming: {count(kept, 'mode')} passed before this command was interrupted.")
+        session.checkpoints.start(session.measurements)
         _measure(session, console)
         stopped = ""
         # One saved case a subject, from its smallest setting.
         for measured in session.measurements:
+            measured.failures = [one for one in measured.failures if not is_waived(measured.results[one.mode])]
             if measured.failures and measured.plan.subject.spec not in saved:
                 saved[measured.plan.subject.spec] = _save(measured)
     except KeyboardInterrupt:
@@ -115,24 +132,33 @@ def _run(session: Session, console: Console, winding_down: threading.Event) -> R
     except CannotMeasure as error:
         stopped = stopped and f"stopped, because {error}"
     finally:
-        winding_down.set()
+        interrupts.winding_down = True
         report = session.conclude(complete=not stopped)
+    return Ending(replace(report, interrupted=stopped == "interrupted"), stopped, list(saved.values()))
 
+
+def show_remarks(ending: Ending, console: Console) -> None:
+    """What a reader must know besides the verdicts."""
+    for text in ending.saved:
+        say(console, text)
+    if ending.stopped:
+        again = "The modes that had ended are kept, and the same command goes on from there."
+        say(console, f"\nThe run was {ending.stopped}. {again}", COLOURS["not_measured"])
+    if ending.report.unsaved:
+        say(console, "\n" + one_line(f"NOT SAVED: {ending.report.unsaved}"), COLOURS["failed"])
+
+
+def _show(session: Session, ending: Ending, console: Console) -> None:
+    report = ending.report
     runs = list(zip(session.measurements, report.receipts, strict=True))
     if runs:
         show_matrix(runs, console)
     for measured, receipt in runs:
         show_problems(measured, receipt, console)
-    for text in saved.values():
-        say(console, text)
-    if stopped:
-        say(console, f"\nThe run was {stopped}. Its receipts admit nothing.", COLOURS["not_measured"])
-    if report.unsaved:
-        say(console, "\n" + one_line(f"NOT SAVED: {report.unsaved}"), COLOURS["failed"])
+    show_remarks(ending, console)
     cases = sum(result.cases for receipt in report.receipts for result in receipt.results)
     where = one_line(f"{count(len(report.paths), 'receipt')} in {session.request.out}")
     say(console, f"\n{WORDS[report.verdict].upper()}: {count(cases, 'case')}, {where}", COLOURS[report.verdict])
-    return replace(report, interrupted=stopped == "interrupted")
 
 
 def _save(measured: Measurement) -> str:

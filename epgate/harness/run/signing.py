@@ -1,9 +1,11 @@
 """Finds the signing key, keeps it from the ranks, and writes receipts."""
 
+import contextlib
 import json
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC
 from pathlib import Path
@@ -19,6 +21,7 @@ from epgate.receipts.options import conceal
 from epgate.receipts.schema import Receipt
 
 KEY_VARIABLE = "EPGATE_KEY"
+FROM_VARIABLE = f"env:{KEY_VARIABLE}"  # as --key: that variable, and never the local key in its place
 PUBLIC_KEY_VARIABLE = "EPGATE_PUBLIC_KEY"
 LOCAL_KEY = Path(".epgate", "local.key")
 
@@ -45,6 +48,10 @@ class Signing:
     notice: str | None = None  # for the user, where they chose no key
     source: str | None = None  # the key's file or URI
 
+    @property
+    def public_key(self) -> keys.PublicKey:
+        return keys.read_public(keys.public_pem(self.signer.public_key))
+
     def child_environment(self) -> dict[str, str]:
         """The environment for any process that loads a subject."""
         return {name: value for name, value in scrubbed_environment().items() if value != self.source}
@@ -52,21 +59,38 @@ class Signing:
     def write(self, receipt: Receipt, out_dir: Path | str) -> Path:
         """Sign the receipt into a new file under `out_dir`. A reader sees all of it or none."""
         data = envelope.seal(_private(receipt), self.signer)
-        setting = receipt.setting
-        subject = re.sub(r"[^A-Za-z0-9_]+", "-", receipt.subject.name.rpartition("/")[2].replace(".py:", "-"))
-        stem = f"{subject.strip('-')[:80]}-{setting.device}-w{setting.world}"
         Path(out_dir).mkdir(parents=True, exist_ok=True)
         while True:
-            path = Path(out_dir, f"{stem}-{receipt.created.astimezone(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.json")
-            if create(path, data, 0o644):
+            if create(path := receipt_path(receipt, Path(out_dir)), data, 0o644):
                 return path
+
+    def overwrite(self, receipt: Receipt, path: Path) -> None:
+        """Sign the receipt into this file. A reader sees the old one or the new, even after a loss of power."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _draft(path, envelope.seal(_private(receipt), self.signer), 0o644) as draft:
+            draft.replace(path)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def receipt_path(receipt: Receipt, out_dir: Path) -> Path:
+    """A new name for it."""
+    setting = receipt.setting
+    subject = re.sub(r"[^A-Za-z0-9_]+", "-", receipt.subject.name.rpartition("/")[2].replace(".py:", "-"))
+    stem = f"{subject.strip('-')[:80]}-{setting.device}-w{setting.world}"
+    return out_dir / f"{stem}-{receipt.created.astimezone(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}.json"
 
 
 def open_signer(key: str | Path | None) -> Signing:
     """The signer for a key file or URI, or else for EPGATE_KEY, which may also hold a PEM, or else a local key."""
     if key is None and KEY_VARIABLE not in os.environ:
         return _local()
-    text = os.environ[KEY_VARIABLE] if key is None else str(key)
+    key = None if key == FROM_VARIABLE else key
+    text = os.environ.get(KEY_VARIABLE, "") if key is None else str(key)
     # An error never quotes the variable: a mangled key is still a secret.
     label = KEY_VARIABLE if key is None else "--key" if "-----" in text else f"--key {text}"
     try:
@@ -93,12 +117,7 @@ def read_key(path: str | Path) -> bytes:
 
 def create(path: Path, data: bytes, mode: int) -> bool:
     """Make a whole file appear at once. False, with nothing changed, if the name is taken."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    with _draft(path, data, mode) as draft:
         try:
             os.link(draft, path)
         except FileExistsError:
@@ -108,6 +127,17 @@ def create(path: Path, data: bytes, mode: int) -> bool:
                 return False
             os.rename(draft, path)
         return True
+
+
+@contextlib.contextmanager
+def _draft(path: Path, data: bytes, mode: int) -> Iterator[Path]:
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
