@@ -1,7 +1,7 @@
 """The programs that real combines run, reproduced bit for bit, and the bound for a free order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
@@ -23,9 +23,9 @@ class Slots:
     ids: Tensor  # int64 [T,K], -1 on an inactive slot
     ranks: Tensor  # int64 [T,K], where each slot's expert lives
 
-    def products(self, weights: Tensor | None = None) -> Tensor:
+    def products(self) -> Tensor:
         """Exact, in FP64. An inactive slot gives -0, the one number whose addition changes nothing."""
-        exact = self.terms.double().mul_((self.weights if weights is None else weights).double()[:, :, None])
+        exact = self.terms.double().mul_(self.weights.double()[:, :, None])
         return exact.masked_fill_(self.ids[:, :, None] < 0, -0.0)
 
 
@@ -52,10 +52,9 @@ class Chain:
     product: Literal["fused", "FP32", "BF16"] = "fused"
     order: Literal["slot", "reversed slot", "ascending expert", "ascending rank"] = "slot"
     accumulator: Literal["FP32", "BF16", "FP64"] = "FP32"
-    weights: Literal["FP32", "BF16"] = "FP32"
 
     def __call__(self, slots: Slots) -> Tensor:
-        products = slots.products(slots.weights.bfloat16() if self.weights == "BF16" else None)
+        products = slots.products()
         if self.product != "fused":
             products = _fp32(products) if self.product == "FP32" else _bf16(products)
         if self.order == "reversed slot":
@@ -71,7 +70,7 @@ class Chain:
 
     def __str__(self) -> str:
         products = "fused multiply-adds" if self.product == "fused" else f"products rounded to {self.product}"
-        return f"{self.weights} weights, {products}, summed in {self.accumulator} in {self.order} order"
+        return f"{products}, summed in {self.accumulator} in {self.order} order"
 
 
 class RankPartials:
@@ -146,19 +145,35 @@ PROGRAMS: dict[str, Program] = {
     "rounded_partials_v2": PartialsV2("BF16", "rank"),
     "rounded_products_v2": PartialsV2("BF16", "slot"),
 }
+_ORDERS = {"slot": "slot", "reversed slot": "slot_reversed", "ascending expert": "expert", "ascending rank": "rank"}
+PROGRAMS |= {
+    f"{rounding.lower()}_products+{accumulator.lower()}_sum+by_{_ORDERS[order]}": chain
+    for accumulator, rounding, order in product(("FP32", "BF16", "FP64"), ("fused", "FP32", "BF16"), _ORDERS)
+    if (chain := Chain(rounding, order, accumulator)) not in PROGRAMS.values()  # type: ignore[arg-type]
+}
 
-# Those, then every other chain: what a black box is held against.
-KNOWN: list[Program] = [*PROGRAMS.values()]
-KNOWN += [
-    chain
-    for weights, accumulator, rounding, order in product(
-        ("FP32", "BF16"),
-        ("FP32", "BF16", "FP64"),
-        ("fused", "FP32", "BF16"),
-        ("slot", "reversed slot", "ascending expert", "ascending rank"),
-    )
-    if (chain := Chain(rounding, order, accumulator, weights)) not in KNOWN  # type: ignore[arg-type]
-]
+
+def narrowed(weights: Tensor) -> Tensor:
+    """FP32 routing weights, each rounded to the nearest BF16 number, with ties to even."""
+    return weights.bfloat16().float()
+
+
+@dataclass(frozen=True)
+class Known:
+    """All that a subject can declare of its sum: a `reduction`, and whether it first narrows its routing weights."""
+
+    reduction: str
+    narrows: bool = False
+
+    def __call__(self, slots: Slots) -> Tensor:
+        return PROGRAMS[self.reduction](replace(slots, weights=narrowed(slots.weights)) if self.narrows else slots)
+
+    def __str__(self) -> str:
+        return f"{'BF16' if self.narrows else 'FP32'} weights, {PROGRAMS[self.reduction]}"
+
+
+# What a black box is held against.
+KNOWN = [Known(name, narrows) for narrows in (False, True) for name in PROGRAMS]
 
 
 def any_order(slots: Slots) -> tuple[Tensor, Tensor]:

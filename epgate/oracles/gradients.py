@@ -41,6 +41,20 @@ def weight_gradient(slots: Slots, grad: Tensor) -> tuple[Tensor, Tensor]:
     return products.sum(dim=2), slack
 
 
+def narrowed_weight_gradient(slots: Slots, grad: Tensor, exact_sums: bool) -> tuple[Tensor, Tensor]:
+    """For weights that are narrowed to BF16: the middle of what is allowed, and half its width.
+
+    Autograd rounds the sum to BF16 on its way back through the cast, and behind a BF16 multiplication it rounds each
+    product too. A kernel may do neither. With `exact_sums`, FP32 adds these products without error.
+    """
+    total, slack = weight_gradient(slots, grad)
+    rounded = (slots.terms * grad[:, None, :]).double().masked_fill(slots.ids[:, :, None] < 0, 0.0).sum(dim=2)
+    slack = slack * (not exact_sums) * (1 + bounds.BF16)
+    low, high = total.minimum(rounded) - slack, total.maximum(rounded) + slack
+    low, high = low.minimum(low.float().bfloat16().double()), high.maximum(high.float().bfloat16().double())
+    return (low + high) / 2, (high - low) / 2
+
+
 def input_gradient(row_grads: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The sum over slots, and its slack. Autograd's own backward of a gather adds in BF16, so that is allowed."""
     terms = row_grads.double().masked_fill(ids[:, :, None] < 0, 0.0)

@@ -99,6 +99,7 @@ class Rule(Record):
     reduction: Text | None = None
     features: Many[Text] = ()
     accept_limits: Many[Text] = ()
+    capacity: dict[str, JsonValue] | None = None
     max_age: Age | None = None
 
 

@@ -30,6 +30,8 @@ def required_modes(
     objections += [
         f"it does not declare the feature {name!r}" for name in rule.features if name not in subject.features
     ]
+    if rule.capacity is not None and (capacity := subject.limits.get("capacity")) not in (None, rule.capacity):
+        objections.append(f"it declares the capacity {capacity}, and the policy accepts only {rule.capacity}")
     selected = [mode for mode in modes if requirement.selects(mode.gate, mode.routing, mode.direction)]
     open_modes = [mode for mode in selected if mode.barred_by is None]
     limits = {mode.barred_by for mode in selected if mode.barred_by}
@@ -43,8 +45,10 @@ def required_modes(
             f"to admit the rest, set accept_limits = {json.dumps([*rule.accept_limits, *refused])} in the policy"
         )
     notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & {*rule.accept_limits})]
-    if sizes := [f"{name} = {value}" for name, value in subject.limits.items() if not isinstance(value, bool)]:
+    if sizes := [f"{name} = {value}" for name, value in subject.limits.items() if not isinstance(value, bool | dict)]:
         notes.append(f"not admitted past its declared {', '.join(sizes)}")
+    if capacity := subject.limits.get("capacity"):
+        notes.append(f"it drops the routes past its declared capacity {capacity}")
     # What the policy names outright must be measured, whatever limits it accepts.
     for part, names in (("gate", rule.gates), ("routing", requirement.routings), ("direction", rule.direction)):
         for name in names or ():

@@ -1,6 +1,8 @@
 """What a subject says of itself in class attributes: its kind, its arithmetic and its limits."""
 
 import math
+from collections.abc import Collection
+from itertools import product
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
@@ -8,18 +10,23 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, 
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, GROUPS, Geometry
 
 Kind = Literal["transport", "combine", "experts", "wgrad", "layer", "redundant", "router", "block"]
-Reduction = Literal[
-    "any_order",
-    "canonical_v1",
-    "fp32_products",
-    "rank_partials",
-    "rounded_products",
-    "bf16_by_expert",
-    "rank_partials_v2",
-    "rounded_partials_v2",
-    "rounded_products_v2",
-]
-BY_RANK = ("rank_partials", "rank_partials_v2", "rounded_partials_v2")  # their bits depend on where experts live
+# Any chain of additions can be spelled in three parts. Four have a short name, which a receipt then records.
+CHAIN_PARTS = (
+    ("fused_products", "fp32_products", "bf16_products"),
+    ("fp32_sum", "bf16_sum", "fp64_sum"),
+    ("by_slot", "by_slot_reversed", "by_expert", "by_rank"),
+)
+SHORT_NAMES = {
+    "fused_products+fp32_sum+by_slot": "canonical_v1",
+    "fp32_products+fp32_sum+by_slot": "fp32_products",
+    "bf16_products+fp32_sum+by_expert": "rounded_products",
+    "bf16_products+bf16_sum+by_expert": "bf16_by_expert",
+}
+_PARTIALS = ("rank_partials", "rank_partials_v2", "rounded_partials_v2")
+_NAMED = ("any_order", *SHORT_NAMES.values(), *_PARTIALS, "rounded_products_v2")
+_SPELLED = tuple(name for name in map("+".join, product(*CHAIN_PARTS)) if name not in SHORT_NAMES)
+REDUCTIONS = (*_NAMED, *_SPELLED)
+BY_RANK = (*_PARTIALS, *(name for name in _SPELLED if name.endswith("by_rank")))  # their bits go by where experts live
 
 DISTRIBUTED: tuple[Kind, ...] = ("transport", "layer", "redundant")
 ROUTERS: tuple[Kind, ...] = ("router", "block")  # the kinds that choose experts, and so follow a recipe
@@ -27,6 +34,13 @@ FORMED = ("experts", "layer", "block")  # the kinds that declare `activations` a
 BIAS, WEIGHT_ON_INPUT = "bias", "weight-on-input"  # the features that such a kind needs for those forms
 LOGIT_BIAS, EXPERT_SCALE = "logit-bias", "expert-scale"  # features: a block takes these parts of a router
 QUANTISED = "quantised"  # the feature that a quantised format implies
+TOKEN_ROWS = "token-rows"  # a feature: dispatch gives one row for each token and rank, as DeepEP does
+# The limits that only some kinds can be held to.
+LIMITED_KINDS: dict[str, tuple[Kind, ...]] = {
+    "fp32_routing_weights": ("transport", "combine", "experts", "layer", "redundant"),
+    "unequal_tokens": ("transport", "layer"),
+    "capacity": ("transport", "layer"),
+}
 METHODS: dict[Kind, tuple[str, ...]] = {
     "transport": ("dispatch", "combine"),
     "combine": ("combine",),
@@ -39,6 +53,30 @@ METHODS: dict[Kind, tuple[str, ...]] = {
 }
 
 
+Per = Literal["sender-expert", "sender-rank", "expert", "rank"]
+Keeps = Literal["first", "first-slots", "heaviest", "any"]
+
+
+class Capacity(BaseModel):
+    """How many routes an expert or a rank takes, from each sender or from all of them. The rest are dropped."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    per: Per
+    keeps: Keeps
+    factor: Annotated[float, Field(gt=0, le=1024, strict=True)] | None = None  # times an even share, rounded up
+    rows: Annotated[int, Field(gt=0, strict=True)] | None = None  # beside a factor, the least
+    static: bool = False  # the even share is that of `max_tokens`, and not of the call's tokens
+
+    @model_validator(mode="after")
+    def _measurable(self) -> Self:
+        if not (self.factor or self.rows):
+            raise ValueError('give a "factor", a number of "rows", or both')
+        if self.keeps == "any" and not self.per.startswith("sender-"):
+            raise ValueError('"keeps": "any" needs a capacity for each sender, which must say what it dropped')
+        return self
+
+
 class Limits(BaseModel):
     """The `limits` dict. Everything is tested unless it is ruled out here."""
 
@@ -49,6 +87,10 @@ class Limits(BaseModel):
     deterministic: bool = True
     batch_invariant: bool = True
     world_invariant: bool = True
+    unequal_tokens: bool = True  # the ranks may have different numbers of tokens in one call
+    fp32_routing_weights: bool = True  # otherwise each is rounded to BF16 before it is used
+    dropless: bool = True  # False is implied by a `capacity`, and is what a policy accepts
+    capacity: Capacity | None = None
     subgroups: bool = True  # it takes groups other than the default one
     fewer_slots: bool = True  # redundant experts: the constructor takes `slots`
     buffer: bool = True  # redundant experts: it has a `buffer` to destroy
@@ -64,6 +106,12 @@ class Limits(BaseModel):
     max_tokens: PositiveInt | None = None
     # The most FP8 products that are summed before the sum moves to FP32. False: it never does.
     promotion_interval: Annotated[int, Field(gt=0, le=1024, multiple_of=32)] | Literal[False] = 128
+
+    @model_validator(mode="after")
+    def _drops_past_a_capacity(self) -> Self:
+        if self.dropless == bool(self.capacity):
+            raise ValueError('declare a "capacity" if routes are dropped, and leave "dropless" out')
+        return self
 
     def excludes(self, geometry: Geometry, world: int | None, device: str) -> str | None:
         """The limit that this setting lies past, in words, or None. A single process has no `world`."""
@@ -98,7 +146,7 @@ class Declaration(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     kind: Kind
-    reduction: Reduction = "any_order"
+    reduction: str = "any_order"
     wire: Literal["bf16", "fp8", "fp8_pow2", "fp8_ue8m0"] = "bf16"
     limits: Limits = Limits()
     # What an expert kernel can compute.
@@ -129,6 +177,18 @@ class Declaration(BaseModel):
             Limits.model_validate(stated)
         return limits
 
+    @property
+    def sums_in_bf16(self) -> bool:
+        return self.reduction == "bf16_by_expert" or "+bf16_sum+" in self.reduction
+
+    @field_validator("reduction")
+    @classmethod
+    def _named(cls, name: str) -> str:
+        if (name := SHORT_NAMES.get(name, name)) not in REDUCTIONS:
+            spelled = "+".join(f"({'|'.join(part)})" for part in CHAIN_PARTS)
+            raise ValueError(f"choose from {', '.join(_NAMED)}, or spell one as {spelled}")
+        return name
+
     @field_validator("activations", "formats")
     @classmethod
     def _known(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
@@ -151,11 +211,15 @@ class Declaration(BaseModel):
         limits = stated.get("limits", {}) if isinstance(stated, dict) else None
         if not isinstance(limits, dict):
             return stated
-        implied = {"world_invariant": False} if stated.get("reduction") in BY_RANK else {}
+        features = stated.get("features")
+        by_rank = stated.get("reduction") in BY_RANK or (isinstance(features, Collection) and TOKEN_ROWS in features)
+        implied = {"world_invariant": False} if by_rank else {}
         return {**stated, "limits": {**implied, **_with_implied(limits)}}
 
 
 def _with_implied(limits: dict[str, Any]) -> dict[str, Any]:
+    if limits.get("capacity"):  # a token's neighbours decide whether its routes are kept
+        limits = {"dropless": False, "batch_invariant": False, **limits}
     if limits.get("batch_invariant") is False:
         return {"world_invariant": False, **limits}
     if limits.get("deterministic") is False:

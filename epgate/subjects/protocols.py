@@ -86,6 +86,19 @@ class Transport(Protocol):
     def combine(self, rows: Tensor, handle: Any) -> Tensor:
         """Unweighted expert outputs [N,H], in dispatch's order -> [T,H], weights applied."""
 
+    def dropped(self, handle: Any) -> int | Tensor:
+        """Only with a declared capacity, after combine: how many routes it dropped, or which, as a mask [T,K]."""
+
+
+class TokenRowsTransport(Protocol):
+    """A transport with the feature "token-rows": DeepEP's layout, of one row for each token and rank."""
+
+    def dispatch(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """-> rows [N,H] in any order; local ids [N,K], -1 in another rank's slots; their weights [N,K]; a handle."""
+
+    def combine(self, rows: Tensor, handle: Any) -> Tensor:
+        """Each row's weighted sum over this rank's experts [N,H] -> their sum over the ranks [T,H]."""
+
 
 class Combine(Protocol):
     """Built as `cls(geometry, device)`."""
@@ -112,6 +125,9 @@ class Layer(Protocol):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor) -> Tensor:
         """As `Experts.forward`, with global ids and this rank's E/R experts' weights."""
+
+    def dropped(self) -> int | Tensor:
+        """Only with a declared capacity: as `Transport.dropped`, for the latest `forward`."""
 
 
 class Router(Protocol):

@@ -19,7 +19,7 @@ def test_experts_can_be_made_to_sum_any_terms(context_of):
     ids[::3, 1] = -1
     weights = torch.rand(tokens, slots, generator=generator)
     products = terms.float() * (weights * (ids >= 0))[:, :, None]
-    assert torch.equal(weighted_sum(Instance(context), terms, ids, weights), sum(products.unbind(1)).bfloat16())
+    assert torch.equal(weighted_sum(Instance(context), terms, ids, weights)[0], sum(products.unbind(1)).bfloat16())
 
 
 @pytest.mark.parametrize(

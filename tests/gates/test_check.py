@@ -11,6 +11,7 @@ from epgate.gates.core.check import Bounded, Checker, NotMeasured, axes
 from epgate.gates.core.driver import Instance, batch_of
 from epgate.gates.core.snapshot import raw
 from epgate.oracles.combine import PROGRAMS, Slots
+from epgate.subjects.declaration import Declaration
 from epgate.subjects.faults.transports import Transport
 from epgate.subjects.protocols import Geometry
 
@@ -120,4 +121,6 @@ def test_the_usual_shapes_of_a_bad_sum_are_named():
         (weighted(slots.weights.flip(1)), "wrong weights"),
         (right * NAN, "NaN where a number is due"),
     ):
-        assert words in explain_sum(got, raw(got) != raw(right), slots, earlier)
+        assert words in explain_sum(
+            got, raw(got) != raw(right), slots, earlier, Declaration(kind="combine", reduction="canonical_v1")
+        )

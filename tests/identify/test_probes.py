@@ -11,10 +11,12 @@ from epgate.gates.identify.tokens import PERIOD, probing_tokens
 from epgate.harness.identify.fit import fit
 from epgate.harness.identify.outputs import Outputs
 from epgate.harness.identify.smallest import candidates
-from epgate.oracles.combine import KNOWN, PROGRAMS, Chain, Slots
+from epgate.oracles.combine import KNOWN, PROGRAMS, Known, Slots
+from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
 
 EXPERTS = 64
+NAMED = [name for name in PROGRAMS if "+" not in name]
 ALIKE_IN_TWO_SLOTS = {
     ("rounded_products", "bf16_by_expert"),
     ("rank_partials", "rank_partials_v2"),
@@ -34,17 +36,22 @@ def output(program, tokens, homes):
 
 def fitted(name, declared, **where):
     tokens, homes = setting(**where)
-    return fit(tokens, Outputs((output(PROGRAMS[name], tokens, homes),), (0,), ()), homes, declared)
+    return fit(
+        tokens,
+        Outputs((output(PROGRAMS[name], tokens, homes),), (0,), ()),
+        homes,
+        Declaration(kind="transport", reduction=declared),
+    )
 
 
 @pytest.mark.parametrize("inactive_slots", [True, False])
-def test_no_other_known_program_passes_for_a_declarable_one(inactive_slots):
+def test_no_other_known_program_passes_for_a_named_one(inactive_slots):
     tokens, homes = setting(inactive_slots=inactive_slots)
     outputs = [raw(output(program, tokens, homes)) for program in KNOWN]
-    for program in PROGRAMS.values():
-        mine = outputs[KNOWN.index(program)]
+    for program in NAMED:
+        mine = outputs[KNOWN.index(Known(program))]
         # It differs from the plain chain only where exactly two slots are active.
-        twins = not inactive_slots and program in (PROGRAMS["rounded_products_v2"], Chain(product="BF16"))
+        twins = not inactive_slots and program == "rounded_products_v2"
         assert sum(torch.equal(mine, other) for other in outputs) == 1 + twins, program
     assert bool((tokens.ids >= 0).all()) != inactive_slots
     assert all(len(set(ids) - {-1}) == sum(one >= 0 for one in ids) for ids in tokens.ids.tolist())
@@ -58,10 +65,10 @@ def test_one_slot_cannot_tell_programs_apart_and_all_that_fit_are_named():
 
 def test_rank_order_counts_only_where_there_are_ranks():
     assert fitted("rank_partials", "canonical_v1", world=16).reductions == ["rank_partials"]
-    assert fitted("canonical_v1", "any_order", world=1).programs == [str(PROGRAMS["canonical_v1"])]
+    assert fitted("canonical_v1", "any_order", world=1).programs == [str(Known("canonical_v1"))]
 
 
-@pytest.mark.parametrize("names", list(itertools.combinations(PROGRAMS, 2)))
+@pytest.mark.parametrize("names", list(itertools.combinations(NAMED, 2)))
 def test_the_first_candidate_has_the_fewest_slots_and_differs_alone(names):
     """Short of underflow, one slot is the same in all. Two BF16 numbers add alike in any accumulator and order."""
     tokens, homes = setting()

@@ -75,6 +75,20 @@ def by_hand(name, routes):
         return bf16(total)
 
     by_expert = [bf16(fp32(product)) for _, _, product in sorted(routes, key=lambda route: route[0])]
+    if "+" in name:
+        product, accumulator, order = (part.split("_")[0] for part in name.replace("by_", "").split("+"))
+        roundings = {
+            "fused": Fraction,
+            "fp32": fp32,
+            "bf16": lambda value: bf16(fp32(value)),
+            "fp64": lambda value: Fraction(float(value)),
+        }
+        if order != "slot":
+            routes = sorted(routes, key=lambda route: route[order == "rank"])
+        total = Fraction(0)
+        for *_, term in routes[:: -1 if name.endswith("reversed") else 1]:
+            total = roundings[accumulator](total + roundings[product](term))
+        return bf16(fp32(total))
     if name == "rank_partials":
         on_rank = [chain(product for _, at, product in routes if at == rank) for rank in range(16)]
         return chain([chain(on_rank[:8]), chain(on_rank[8:])])
@@ -101,7 +115,7 @@ def crafted(family, top_k=6, hidden=12):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_program_is_what_its_description_says(name):
     for family in FAMILIES:
-        slots = crafted(family)
+        slots = crafted(family, hidden=2 if "+" in name else 12)
         got = PROGRAMS[name](slots).tolist()
         for token, (ids, weights) in enumerate(zip(slots.ids.tolist(), slots.weights.tolist(), strict=True)):
             for column, terms in enumerate(slots.terms[token].T.tolist()):

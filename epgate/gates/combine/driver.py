@@ -1,7 +1,7 @@
 """The driver for a combine alone. The gate lays the rows out, as some transport might have."""
 
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -69,7 +69,9 @@ class CombineDriver(SumDriver):
     arguments = {"rows": "rows", "slot_to_row": "ids", "weights": "weights"}
     differentiable = ("rows", "weights")
     must_refuse = {"rows": OF_ROWS, "slot_to_row": OF_IDS, "weights": OF_WEIGHTS}
-    call_class = CombineCall
+
+    def call(self, instance: Instance, batch: ScriptedBatch, wants: Collection[str], after: Any) -> CombineCall:
+        return CombineCall(instance, batch, wants)
 
 
 DRIVER = CombineDriver()

@@ -1,7 +1,7 @@
 """What the calls of subjects that sum scripted rows have in common: the oracle for the sum and for its gradients."""
 
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,14 +12,14 @@ from epgate.gates.core.call import Call
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.check import Bounded, Expected, Explain, Where
 from epgate.gates.core.chunks import CPU, Ints, moved, rows_a_chunk
-from epgate.gates.core.driver import Driver, Instance, Sizes
+from epgate.gates.core.driver import Driver, Sizes
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.rows import Rows
 from epgate.gates.inputs.scripted import FIXED, POISON_EVERY, VALUES, ScriptedBatch
 from epgate.gates.inputs.sizes import at_most, fitted
 from epgate.oracles import gradients
-from epgate.oracles.combine import PROGRAMS, Slots, any_order
+from epgate.oracles.combine import PROGRAMS, Slots, any_order, narrowed
 from epgate.subjects.protocols import ceil_div
 
 WIDTHS = (7, 8, 17, 33, 63, 64, 65, 127, 129, 255, 257, 513, 1024, 1032, 2049, 4100, 8200)
@@ -32,6 +32,16 @@ OF_WEIGHTS = ("transposed", "flattened", "one row short", "one column short", "a
 
 
 class SumCall(Call[ScriptedBatch]):
+    @cached_property
+    def kept(self) -> Ints:
+        """[T,K]: this rank's ids, with -1 for a route that is dropped."""
+        return self.ids
+
+    @cached_property
+    def applied(self) -> Tensor:
+        """FP32 [G,K]: the routing weights that the subject multiplies by."""
+        return narrowed(self.batch.weights) if self._narrows else self.batch.weights
+
     def script(self, source: Rows, tokens: Ints, slots: Ints) -> Tensor:
         """[n,H] for these routes, and NaN for a token of -1."""
         out = torch.empty(len(tokens), self.geometry.hidden, dtype=torch.bfloat16, device=self.device)
@@ -45,14 +55,32 @@ class SumCall(Call[ScriptedBatch]):
         tokens, slots = np.repeat(self.tokens[at], k), np.tile(np.arange(k), len(at))
         return rows.rows_at(source, tokens, device, self._first_slots(tokens, slots)).view(len(at), k, -1)
 
-    def slots(self, at: Ints, device: torch.device) -> Slots:
+    def slots(self, at: Ints, device: torch.device, weights: Tensor | None = None) -> Slots:
+        """What the subject must sum, by default with the `applied` weights."""
         ids, homes = moved(np.stack([self.seen_ids(at), self.instance.homes[self.ids[at]]]), device)
-        weights = moved(self.batch.weights[self.tokens[at]], device)
+        weights = moved((self.applied if weights is None else weights)[self.tokens[at]], device)
         return Slots(self.by_slot(self.batch.outputs, at, device), weights, ids, homes.masked_fill(ids < 0, -1))
 
     def seen_ids(self, at: Ints) -> Ints:
         """The ids that the subject can order these tokens' slots by."""
-        return self.ids[at]
+        return self.kept[at]
+
+    def sent_ids(self, at: Ints) -> Ints:
+        """The ids of those slots of these tokens that have a row of their own."""
+        return self.kept[at]
+
+    def row_factors(self, tokens: Ints, slots: Ints) -> Tensor:
+        """[n]: what the subject multiplies these routes' rows by."""
+        return self.applied[tokens, slots]
+
+    def weight_gradient(self, at: Ints, device: torch.device) -> Expected:
+        slots, grad = self.slots(at, device), rows.rows_at(self.batch.grad, self.tokens[at], device)
+        if self._canonical:
+            found = gradients.canonical_weight_gradient(slots, grad)
+            return narrowed(found) if self._narrows else found
+        if self._narrows:
+            return Bounded(*gradients.narrowed_weight_gradient(slots, grad, self.batch.exact))
+        return self._bounded(gradients.weight_gradient(slots, grad))
 
     def compare(self) -> None:
         reduction = self.context.declared.reduction
@@ -63,30 +91,24 @@ class SumCall(Call[ScriptedBatch]):
 
         def explain(at: Ints, got: Tensor, wrong: Tensor) -> str:
             earlier = self.earlier.out if self.earlier else None
-            return explain_sum(got, wrong, self.slots(at, CPU), earlier)
-
-        def weights(at: Ints, device: torch.device) -> Expected:
-            slots, grad = self.slots(at, device), rows.rows_at(self.batch.grad, self.tokens[at], device)
-            if self._canonical:
-                return gradients.canonical_weight_gradient(slots, grad)
-            return self._bounded(gradients.weight_gradient(slots, grad))
+            return explain_sum(got, wrong, self.slots(at, CPU, self.batch.weights), earlier, self.context.declared)
 
         def x(at: Ints, device: torch.device) -> Expected:
-            terms, ids = self.by_slot(self.batch.row_grads, at, device), moved(self.ids[at], device)
+            terms, ids = self.by_slot(self.batch.row_grads, at, device), moved(self.sent_ids(at), device)
             if self._canonical:
                 return gradients.canonical_input_gradient(terms, ids)
             return self._bounded(gradients.input_gradient(terms, ids))
 
         self._by_token("out", "combine", f"the {reduction} output", output, self.at_token, explain)
         self._by_token("x", "backward", "the gradient of x", x, self.at_token)
-        self._by_token("weights", "backward", "the gradient of the routing weights", weights, self.at_slot)
+        self._by_token("weights", "backward", "the gradient of the routing weights", self.weight_gradient, self.at_slot)
 
     def compare_row_gradients(self, got: Tensor, tokens: Ints, slots: Ints) -> None:
         """The gradient [N,H] of the experts' outputs, whose rows are these routes. A token of -1 is padding."""
 
         def expect(at: Ints, device: torch.device) -> Expected:
             grad = rows.rows_at(self.batch.grad, tokens[at], device)
-            weights = moved(self.batch.weights[tokens[at], slots[at]], device)
+            weights = moved(self.row_factors(tokens[at], slots[at]), device)
             if self._canonical:
                 return gradients.canonical_row_gradient(grad, weights)
             return self._bounded(gradients.row_gradient(grad, weights))
@@ -106,6 +128,10 @@ class SumCall(Call[ScriptedBatch]):
     @property
     def _canonical(self) -> bool:
         return "canonical-gradients" in self.context.declared.features
+
+    @property
+    def _narrows(self) -> bool:
+        return not self.context.declared.limits.fp32_routing_weights
 
     def _bounded(self, bound: tuple[Tensor, Tensor]) -> Bounded:
         return Bounded(bound[0], 0.0 if self.batch.exact else bound[1])
@@ -134,13 +160,8 @@ class SumCall(Call[ScriptedBatch]):
 class SumDriver(Driver):
     """The sizes and values that transports and combines share."""
 
-    call_class: type[SumCall]
-
     def batch(self, spec: InputSpec, values: str, routes: Routes) -> ScriptedBatch:
         return VALUES[values](spec, routes)
-
-    def call(self, instance: Instance, batch: ScriptedBatch, wants: Collection[str], after: Any) -> SumCall:
-        return self.call_class(instance, batch, wants)
 
     def sizes(self, gate: str, builder: CaseBuilder) -> Sizes:
         geometry = builder.geometry

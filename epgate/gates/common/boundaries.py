@@ -31,6 +31,8 @@ MOST_ROWS_WITH_GRADIENTS = 2**15 + 65
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     driver = driver_of(builder.declared.kind)
     routings = gate_of("boundaries", builder.declared.kind).routings or ()
+    if not builder.declared.limits.unequal_tokens:  # every rank then has as many tokens as the heavy one
+        routings = tuple(routing for routing in routings if routing != "uneven")
     listed = [*driver.own_cases("boundaries", builder)]
     for routing, case in _counts(builder):
         if routing == builder.routing or (routing not in routings and builder.routing == routings[0]):
@@ -117,7 +119,10 @@ def batch(spec: InputSpec) -> Batch:
     params, geometry, rng = spec.case.params, spec.geometry, np.random.default_rng(spec.seed)
     if "rows" in params:
         experts = np.sort(rng.permutation(geometry.experts)[: len(params["rows"])])
-        routes = dealt(rng.permutation(np.repeat(experts, params["rows"]))[:, None], spec.world)
+        ids = np.repeat(experts, params["rows"])
+        if not spec.declared.limits.unequal_tokens:  # the last expert takes what evens the ranks out
+            ids = np.pad(ids, (0, -len(ids) % spec.world), mode="edge")
+        routes = dealt(rng.permutation(ids)[:, None], spec.world)
     elif "total" in params:
         routes = routes_for(spec, dealt(np.arange(params["total"]), spec.world).counts)
     elif "heavy" in params:

@@ -17,6 +17,7 @@ from epgate.gates.core.snapshot import Snapshot
 from epgate.gates.inputs.routing import routes_for
 from epgate.gates.inputs.rows import INFINITY
 from epgate.subjects.declaration import BY_RANK
+from epgate.subjects.protocols import round_up
 
 POOL = 48  # distinct tokens; every batch is drawn from them
 ALONE = 12  # of them are also sent one at a time, as in decoding
@@ -86,6 +87,7 @@ def run(context: RankContext) -> None:
 
     def drawn(among: Ints, count: int) -> list[Ints]:
         """`count` tokens in the world, from a rank that changes from batch to batch."""
+        count = count if context.declared.limits.unequal_tokens else round_up(count, world)
         parts = np.array_split(np.resize(rng.permutation(among), count), world)
         return [parts[at] for at in rng.permutation(world)]
 

@@ -21,7 +21,7 @@ from epgate.gates.core.check import NotMeasured
 from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.core.driver import batch_of, driver_of, run_case
 from epgate.gates.core.host_memory import free_host_memory
-from epgate.gates.core.reach import FIRST_WRAP, MOST_SLOTS, WIDEST, widest
+from epgate.gates.core.reach import FIRST_WRAP, MOST_SLOTS, WIDEST, senders_kept, widest
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import covering_routes, routes_for
 from epgate.gates.inputs.sizes import fitted
@@ -69,22 +69,28 @@ def _routed(
     limits, world = builder.declared.limits, builder.world
     inner = NARROW if driver_of(builder.declared.kind).has_experts else builder.geometry.intermediate
     most = WIDEST if activations else widest(limits)
+    # Dropped routes are made up for. A fixed capacity is filled at the run's own number of experts.
+    more = 1.02 / min(limits.capacity.factor or 1, 1) if limits.capacity else 1
+    experts = builder.geometry.experts if limits.capacity else 0
     for top_k, wide in ((slots, WIDE), (slots, most), (MOST_SLOTS, most)):
         widths = (wide // CHANNELS_A_COLUMN, wide) if activations else (wide, inner)
-        sizes = fitted(builder, *widths, top_k * max(world, 2), top_k, 1)
+        sizes = fitted(builder, *widths, max(top_k * max(world, 2), experts), top_k, 1)
         width = activations * sizes["intermediate"] or sizes["hidden"]
-        wanted = ceil_div(2**power, sizes["top_k"] * width) + SPARE_TOKENS
+        wanted = ceil_div(int(2**power * more), sizes["top_k"] * width) + SPARE_TOKENS
         tokens = sizes["max_tokens"] = builder.tokens(wanted)
         if tokens == wanted:
             break
-    largest, others = tokens * sizes["top_k"] * width, 1
+    # Where one rank cannot send and another receive them all, every rank does both.
+    spread = bool(limits.capacity) or not limits.unequal_tokens
+    largest, others = tokens * sizes["top_k"] * width, tokens if spread else 1
     if tokens < wanted and world > 1 and not params.get("sparse"):
         each = min(sizes["top_k"], sizes["experts"] // world) * width  # of a token, on the rank that receives most
-        others = min(tokens, ceil_div(ceil_div(2**power, each) + SPARE_TOKENS - tokens, world - 1))
-        largest = max(largest, (tokens + (world - 1) * others) * each)
+        others = max(others, min(tokens, ceil_div(ceil_div(2**power, each) + SPARE_TOKENS - tokens, world - 1)))
+        received = min(tokens + (world - 1) * others, int(tokens * senders_kept(limits, world)))
+        largest, spread = max(largest, received * each), False
     if largest > FIRST_WRAP:
         reach = f"past 2^{power} elements" if largest > 2**power else "as large as the declared limits allow"
-        yield builder.case(label.format(reach), sizes=sizes, largest=largest, others=others, **params)
+        yield builder.case(label.format(reach), sizes=sizes, largest=largest, others=others, spread=spread, **params)
 
 
 def _batch(spec: InputSpec) -> Batch:
@@ -93,14 +99,15 @@ def _batch(spec: InputSpec) -> Batch:
         return batch_of(spec, routes=covering_routes(spec))
     counts = np.full(spec.world, spec.case.params.get("others", 1), np.int64)
     counts[0] = spec.geometry.max_tokens
-    routes = routes_for(spec.routed("hot-expert" if spec.world > 1 else "balanced"), counts)
+    hot = spec.world > 1 and not spec.case.params.get("spread")
+    routes = routes_for(spec.routed("hot-expert" if hot else "balanced"), counts)
     if spec.case.params.get("sparse"):
-        tokens = np.arange(len(routes.ids))
+        tokens = np.arange(len(routes.ids)) % (counts[0] if counts[-1] == counts[0] else len(routes.ids))
         routes.ids[(tokens % ACTIVE_EVERY > 0) & (tokens < counts[0] - SPARE_TOKENS // 2)] = -1
     batch = batch_of(spec, routes=routes)
     if spec.case.params.get("few_weights"):
-        tokens, slots = batch.weights.shape
-        batch.weights[(torch.arange(tokens)[:, None] + torch.arange(slots)) % slots >= WEIGHTED_SLOTS] = 0
+        count, slots = batch.weights.shape
+        batch.weights[(torch.arange(count)[:, None] + torch.arange(slots)) % slots >= WEIGHTED_SLOTS] = 0
     return batch
 
 
@@ -109,7 +116,9 @@ def _within_free_memory(context: RankContext) -> Iterator[None]:
     """Have an allocation fail on the CPU as it does on a GPU, before the kernel would kill the process."""
     before = resource.getrlimit(resource.RLIMIT_DATA)
     if context.device.type == "cpu":
-        heavy_ranks = context.world if context.params.get("covering") else min(context.world, 2)
+        heavy_ranks = (
+            context.world if context.params.get("covering") or context.params.get("spread") else min(context.world, 2)
+        )
         most = psutil.Process().memory_info().data + int(0.9 * free_host_memory()) // heavy_ranks
         if before[0] == resource.RLIM_INFINITY or most < before[0]:
             resource.setrlimit(resource.RLIMIT_DATA, (most, before[1]))
@@ -132,4 +141,5 @@ def run(context: RankContext) -> None:
         if not _out_of_memory(error):
             raise
         raise NotMeasured(f"there is too little free memory on {context.device} for {context.case.label}") from None
-    context.notes.add(f"{context.case.label}: the offsets reached {context.params['largest']:,} elements")
+    dropped = ", less the routes past its capacity" if context.declared.limits.capacity else ""
+    context.notes.add(f"{context.case.label}: the offsets reached {context.params['largest']:,} elements{dropped}")

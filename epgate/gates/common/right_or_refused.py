@@ -121,4 +121,4 @@ def run(context: RankContext) -> None:
             require_usable(instance, refusals[0])
         elif not refusals and params["odd"] == "view":  # what it prepared for that layout must not serve another
             context.check.step += 1
-            instance.call(call.batch, params.get("wants", False)).run()
+            instance.call(call.offered, params.get("wants", False)).run()

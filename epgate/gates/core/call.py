@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.check import Checker, axes
-from epgate.gates.core.context import A_REFUSAL, Abandoned
+from epgate.gates.core.context import A_REFUSAL, Abandoned, NotMeasured
 from epgate.gates.core.driver import Instance
 from epgate.gates.core.memory import Guarded, dirty_free_memory
 from epgate.gates.core.snapshot import Snapshot
@@ -38,7 +38,10 @@ class Call(ABC, Generic[B]):
     stage = "combine"  # that gives the output
 
     def __init__(self, instance: Instance, batch: B, wants: Collection[str] = ()) -> None:
+        if not instance.context.declared.limits.unequal_tokens and np.ptp(batch.routes.counts):
+            raise NotMeasured("the ranks have unequal numbers of tokens, and it declares unequal_tokens = False")
         self.instance, self.batch, self.wants = instance, batch, wants
+        self.offered = batch  # as the subject gets it. A call may take dropped routes out of `batch` and `ids`
         self.context, self.check, self.subject = instance.context, instance.check, instance.subject
         self.geometry, self.device = instance.geometry, instance.context.device
         self.span = batch.routes.span(instance.rank)
@@ -76,6 +79,12 @@ class Call(ABC, Generic[B]):
     def answer(self) -> Tensor:
         """All that the forward pass says of each token, one row a token."""
         return self.out
+
+    @property
+    def intact(self) -> Tensor:
+        """The numbers of this rank's tokens that lost no route of any weight to a capacity."""
+        lost = torch.from_numpy(self.ids != self.offered.routes.ids[self.span]) & (self.offered.weights[self.span] != 0)
+        return (~lost.any(dim=1)).nonzero().flatten()
 
     @property
     def first_stray_id(self) -> int:
@@ -150,9 +159,10 @@ class Call(ABC, Generic[B]):
 
     def routing(self) -> dict[str, Tensor]:
         """The three arguments that say where this rank's tokens go."""
+        ids = self.offered.routes.ids[self.span]
         return {
             "x": self.give("x", lambda: self.own(self.batch.x, guard="x")),
-            "expert_ids": self.give("expert_ids", lambda: torch.tensor(self.ids, device=self.device)),
+            "expert_ids": self.give("expert_ids", lambda: torch.tensor(ids, device=self.device)),
             "weights": self.routing_weights(),
         }
 

@@ -11,9 +11,11 @@ from epgate.subjects.declaration import (
     DISTRIBUTED,
     EXPERT_SCALE,
     FORMED,
+    LIMITED_KINDS,
     LOGIT_BIAS,
     QUANTISED,
     ROUTERS,
+    TOKEN_ROWS,
     WEIGHT_ON_INPUT,
     Kind,
     Limits,
@@ -31,6 +33,8 @@ ROUTINGS = {
     "uneven": "every rank has another number of tokens",
     "dropped-slots": "some slots, some tokens and one whole rank are inactive",
 }
+# The routings that a limit, declared False, puts out of reach.
+ROUTING_NEEDS = {"dropped-slots": "inactive_slots", "idle-rank": "unequal_tokens", "uneven": "unequal_tokens"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Gate:
     routings: tuple[str, ...] | None = None  # None: every built-in routing, and a user's file
     direction: Literal["forward", "backward"] = "forward"
     needs: str | None = None  # the limit that, declared False, puts this gate out of reach
+    without: str | None = None  # only for subjects that declare this limit False
     feature: str | None = None  # only for subjects that declare this feature
     worlds: tuple[int, ...] | None = None  # runs a single-process kind across ranks, by default at these worlds
     device: str | None = None  # only for this device
@@ -99,6 +104,8 @@ GATES = [
     Gate("slots", _REDUNDANT, "redundant.slots", "Does each slot equal its source, and does compute read the slot?"),
     Gate("few-slots", _REDUNDANT, "redundant.few_slots", "Is it right with fewer slots than borrowed experts?",
          ("starved-rank",), needs="fewer_slots"),
+    Gate("capacity", ("transport", "layer"), "transport.capacity",
+         "Are just the routes past its capacity dropped, and counted?", ("hot-expert",), without="dropless"),
     Gate("activation", _EXPERTS, "experts.activation", "Is the activation its formula at every value?", _EVEN),
     Gate("codes", _EXPERTS, "quantised.codes", "Is every code read rightly, and with its own scale?", _EVEN,
          feature=QUANTISED),
@@ -189,6 +196,7 @@ FEATURES: dict[str, tuple[Kind, ...]] = {
     **{gate.feature: gate.kinds for gate in GATES if gate.feature},
     **dict.fromkeys((BIAS, WEIGHT_ON_INPUT), tuple(kind for kind in get_args(Kind) if kind in FORMED)),
     "canonical-gradients": _SUMS,
+    TOKEN_ROWS: _TRANSPORT,
     LOGIT_BIAS: _BLOCK,
     EXPERT_SCALE: _BLOCK,
     "cleanup-registry": ("transport", "redundant"),
@@ -197,6 +205,15 @@ FEATURES: dict[str, tuple[Kind, ...]] = {
 
 def gate_of(name: str, kind: str) -> Gate:
     return next(gate for gate in GATES if gate.name == name and kind in gate.kinds)
+
+
+def limit_advice(routing: str, kind: str, world: int) -> str:
+    """For a failure under a routing that a limit would put out of reach: a line that names it."""
+    limit = ROUTING_NEEDS.get(routing)
+    if limit is None or (limit == "unequal_tokens" and (world == 1 or kind not in LIMITED_KINDS[limit])):
+        return ""
+    need = "the same number of tokens on every rank" if limit == "unequal_tokens" else "every slot to be active"
+    return f'\nIf it is meant to need {need}, declare limits = {{"{limit}": False}}'
 
 
 @dataclass(frozen=True)
@@ -233,15 +250,20 @@ def modes(
     for gate in GATES:
         if kind not in gate.kinds or gate.device not in (None, device) or gate.feature not in (None, *features):
             continue
+        if gate.without and limits.get(gate.without) is not False:
+            continue
         if gate.opt_in_on_cpu and device == "cpu" and gate.name not in (named or ()):
             continue
         not_at = whole if gate.name == "subgroups" else ()
         on_ranks, moot = kind in DISTRIBUTED or gate.worlds is not None, partial(why_moot, gate.name, kind, sizes)
-        for routing in gate.routings or (*ROUTINGS, *files):
+        routings = gate.routings or (*ROUTINGS, *files)
+        if routings == _UNEVEN and limits.get("unequal_tokens") is False:  # its question still stands
+            routings = (*_EVEN, *_UNEVEN)
+        for routing in routings:
             needs = [
                 gate.needs,
                 "backward" if gate.direction == "backward" else None,
-                "inactive_slots" if routing == "dropped-slots" else None,
+                ROUTING_NEEDS.get(routing),
             ]
             barred_by = next((need for need in needs if need and limits.get(need) is False), None)
             found.append(Mode(gate, routing, on_ranks, barred_by, not_at, moot))

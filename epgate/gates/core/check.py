@@ -293,7 +293,7 @@ class Checker:
         message = (
             f"{what} at {place}: actual {show(got[at])}, expected {required(at)}; {count} of {wrong.numel()} differ"
         )
-        # Explaining costs time, and only the first mismatch is shown.
-        cause = explain(wrong) if explain and not self.findings else ""
+        # Explaining costs time, and only the first mismatch of a stage can be shown.
+        cause = explain(wrong) if explain and all(found.stage != stage for found in self.findings) else ""
         self.fail(stage, f"{message}. {cause}" if cause else message)
         return False

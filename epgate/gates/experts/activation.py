@@ -84,14 +84,15 @@ def _sweep(context: RankContext) -> None:
         x = values[(start + torch.arange(shape[0] * count)) % len(values)].view(*shape, 2).mT
         batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
         call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
-        x = x[call.span]
+        at = call.intact
+        x = x[call.span][at]
         value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
-        _compare(call, "experts", name, call.out[:, :count], x, value)
+        _compare(call, "experts", name, call.out[at, :count], x, value)
         if (d_x := call.results.get("x")) is not None:
             if by_up:
-                _compare(call, "backward", f"the slope of {name} in up", d_x[:, count : 2 * count], x, by_up)
+                _compare(call, "backward", f"the slope of {name} in up", d_x[at, count : 2 * count], x, by_up)
             _compare(
-                call, "backward", f"the slope of {name}" + " in the gate" * bool(by_up), d_x[:, :count], x, by_gate
+                call, "backward", f"the slope of {name}" + " in the gate" * bool(by_up), d_x[at, :count], x, by_gate
             )
         context.tick()
 

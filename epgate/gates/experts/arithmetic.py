@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from epgate.gates.inputs.sizes import fitted, model_widths
 from epgate.gates.inputs.witnesses import FAMILIES
 from epgate.oracles import bounds
 from epgate.oracles.activations.formula import Monomial
-from epgate.oracles.combine import PROGRAMS, Slots
+from epgate.oracles.combine import PROGRAMS, Slots, narrowed
 from epgate.oracles.experts import weighted_sum_slack
 from epgate.subjects.protocols import Geometry
 
@@ -83,19 +84,20 @@ def _slot_sum(instance: Instance) -> None:
         terms, weights = (terms * weights[:, :, None]).bfloat16(), torch.ones_like(weights)
     if not _takes_any_term(geometry):
         terms = terms.masked_fill((terms.abs() > MODERATE) | (terms.abs() < 1 / MODERATE), 0.0)
-    slots = Slots(arriving(geometry, terms), weights, ids, torch.from_numpy(np.append(instance.homes, -1))[ids])
-    got = weighted_sum(instance, terms, ids, weights)
+    got, ids = weighted_sum(instance, terms, ids, weights)
+    given = Slots(arriving(geometry, terms), weights, ids, torch.from_numpy(np.append(instance.homes, -1))[ids])
+    slots = given if context.declared.limits.fp32_routing_weights else replace(given, weights=narrowed(weights))
     check.output(got)
 
     def explain(wrong: Tensor) -> str:
-        return explain_sum(got, wrong, slots, None)
+        return explain_sum(got, wrong, given, None, context.declared)
 
     where = axes("token", "column")
     if reduction == "any_order":
         products = slots.products()
         # An activation of several bits makes three roundings optional: of its product, of the output, and after that.
         more = 3 * (odd_part(exact_point(geometry).activation) > 1)
-        want = Bounded(products.sum(dim=1), weighted_sum_slack(products, weights, more))
+        want = Bounded(products.sum(dim=1), weighted_sum_slack(products, slots.weights, more))
         check.near("combine", "the weighted sum", got, want, where, explain=explain)
     else:
         check.bits("combine", f"the {reduction} sum", got, PROGRAMS[reduction](slots), where, explain=explain)
@@ -139,9 +141,9 @@ def _rounding(instance: Instance) -> None:
     call = instance.call(diagonal_batch(instance.geometry, routes, x, weights, factors)).run(oracle=False)
     what, want = (
         "a product of BF16 numbers, which must be rounded to nearest,",
-        Bounded(exact[call.span], slack[call.span]),
+        Bounded(exact[call.span][call.intact], slack[call.span][call.intact]),
     )
-    instance.check.near("experts", what, call.out[:, :count], want, axes("token", "column"))
+    instance.check.near("experts", what, call.out[call.intact, :count], want, axes("token", "column"))
 
 
 def _cancelling(rng: np.random.Generator, length: int) -> Tensor:
@@ -182,5 +184,7 @@ def _accumulator(instance: Instance) -> None:
     # An activation of several bits leaves FP32 less room, and past 24 bits its sums round too.
     factor, climb = point.activation / scale, float(narrow.double().abs().sum(dim=1).max()) / 2 + 8
     slack = 2 * climb * factor * bounds.growth(fp32=2 * inner) * (climb * odd_part(factor) > 2**24)
-    want = Bounded(factor * totals[routes.ids[np.arange(tokens), chosen]][call.span], slack)
-    instance.check.near("experts", "the output", call.out, want, axes("token", "column"), explain=lambda _: cause)
+    want = Bounded(factor * totals[routes.ids[np.arange(tokens), chosen]][call.span][call.intact], slack)
+    instance.check.near(
+        "experts", "the output", call.out[call.intact], want, axes("token", "column"), explain=lambda _: cause
+    )

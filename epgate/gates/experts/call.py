@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epgate.gates.core import drops
 from epgate.gates.core.call import Call
 from epgate.gates.core.check import Bounded
 from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, rows_a_chunk
@@ -59,6 +60,11 @@ class ExpertCall(Call[ExpertBatch]):
         self.main_grads: dict[str, Tensor] = {}  # a gate may set its own
         self.rigid = False  # weight gradients must be summed in FP32, and so be exact
         self._stacks: dict[str, Tensor] = {}
+        self._queues = drops.queues_of(instance, batch.routes, batch.weights)
+        self._reports: list[object] = []  # of dropped routes, not yet checked
+        if self._queues:
+            self.batch = batch.with_ids(np.where(self._queues.kept(), batch.routes.ids, -1))
+            self.ids = self.batch.routes.ids[self.span]
 
     def stages(self) -> list[Callable[[], object]]:
         return [self._forward]
@@ -97,6 +103,8 @@ class ExpertCall(Call[ExpertBatch]):
         fresh = [name for name in BY_EXPERT if name in self.wants and name not in self.results]
         found = {name: self.stack_gradient(name) for name in fresh if self.summed and not self.first}
         self.results |= {name: gradient for name, gradient in found.items() if gradient is not None}
+        while self._queues and self._reports:
+            drops.judge_report(self.check, self._queues, self.instance.rank, self.span, self._reports.pop(), False)
         super().judge(oracle)
 
     def stack_gradient(self, name: str) -> Tensor | None:
@@ -151,6 +159,8 @@ class ExpertCall(Call[ExpertBatch]):
             )
 
         self.set_output(self.invoke("experts", forward, **arguments, **more))
+        if self._queues:
+            self._reports.append(drops.held(self.context.call("experts", self.subject.dropped)))
 
     def _into_main_grad(self, name: str) -> bool:
         """Biases keep to `.grad`: trainers fuse only the weights' accumulation into the GEMM."""

@@ -19,7 +19,7 @@ from epgate.subjects.protocols import Geometry
 _LIFT = 2.0**40
 
 
-def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The subject's BF16 output [T,H], on the CPU, when expert `ids[t,k]` gives token t exactly the row `terms[t,k]`.
 
     `terms` is BF16 [T,K,H], `ids` int64 [T,K] and `weights` FP32 [T,K]. Ids name experts, and -1 is an inactive slot.
@@ -30,13 +30,15 @@ def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor
     will do: it takes one call for every min(H, I, max_tokens) tokens. Every rank of a `layer` passes the same
     arguments, sends all of the tokens, and gets the whole result. A subject that applies its routing weights before
     the down projection shows as one that narrows them to BF16. No value is judged.
+
+    With the output come the ids, less the routes that lie past a declared capacity.
     """
     geometry, world = instance.geometry, instance.world
     terms = terms.masked_fill(ids[:, :, None] < 0, 0.0)
     subnormal = ((terms != 0) & (terms.abs() < torch.finfo(torch.bfloat16).tiny)).flatten(1).any(dim=1)
     lift = torch.where(subnormal, _LIFT, 1.0)[:, None]
     terms, weights = (terms.float() * lift[:, :, None]).bfloat16(), weights / lift
-    results = [terms.new_zeros(0, geometry.hidden)]
+    results, kept = [terms.new_zeros(0, geometry.hidden)], [ids[:0]]
     most = min(geometry.intermediate, geometry.hidden, geometry.max_tokens)
     for part in torch.arange(len(ids)).split(most) if len(ids) else ():
         x = rows.table(torch.eye(len(part), geometry.hidden))
@@ -48,9 +50,11 @@ def weighted_sum(instance: Instance, terms: Tensor, ids: Tensor, weights: Tensor
             experts=partial(_returning, geometry, terms[part], ids[part].numpy()),
             literal=True,
         )
-        results.append(instance.call(batch).run(oracle=False).out.detach().to("cpu", copy=True))
+        call = instance.call(batch).run(oracle=False)
+        results.append(call.out.detach().to("cpu", copy=True))
+        kept.append(torch.from_numpy(call.ids))
         instance.context.tick()
-    return torch.cat(results)
+    return torch.cat(results), torch.cat(kept)
 
 
 def arriving(geometry: Geometry, terms: Tensor) -> Tensor:

@@ -22,10 +22,13 @@ from epgate.gates.core.check import Bounded, Where, axes
 from epgate.gates.core.context import Abandoned, RankContext
 from epgate.gates.core.diagnosis import explain_values
 from epgate.gates.core.driver import Instance
+from epgate.gates.core.drops import queues_of
 from epgate.gates.experts import toy_model as toy
 from epgate.gates.experts.call import set_main_grad
+from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.sizes import square
 from epgate.oracles.experts import BIASES, DIFFERENTIABLE, EXPERT_WEIGHTS, OUT, ExpertPass
+from epgate.subjects.protocols import round_up
 
 SAMPLES = 32  # a step
 WIDTH = 32  # H = I, so that no shape check sees a transposed gradient
@@ -119,6 +122,13 @@ class _Shard:
             raise Abandoned
         return _Pass(tokens, counted, x, weights, out)
 
+    def kept(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """One microbatch's ids, less the routes past a declared capacity."""
+        owners = torch.arange(len(ids)) % self.context.world
+        order, counts = owners.argsort(stable=True), owners.bincount(minlength=self.context.world)
+        queues = queues_of(self.instance, Routes(ids[order].numpy(), counts.numpy()), weights[order])
+        return ids.masked_fill(~torch.from_numpy(queues.kept())[order.argsort()], -1) if queues else ids
+
     def backward(self, one: _Pass, grad: Tensor, d_x: Tensor, d_weights: Tensor) -> None:
         """Accumulates into `main_grad`, and fills in this rank's part of the other two gradients."""
         require_history(self.context.check, one.out)
@@ -141,6 +151,8 @@ class _Shard:
 
 def run(context: RankContext) -> None:
     samples, first = context.geometry.max_tokens, context.rank == 0
+    if not context.declared.limits.unequal_tokens:  # so that each half is dealt out evenly
+        samples = round_up(samples, 2 * context.world)
     task, star = toy.Task(context.geometry, samples, context.seed), _Star(context)
     model, free = task.model(), task.model()
     shard = _Shard(context, model)
@@ -170,7 +182,8 @@ def run(context: RankContext) -> None:
         if first:
             d_x, d_scores = (parts.sum(dim=0) for parts in by_rank[:2])
             d_stacks = [shards.flatten(0, 1)[order] for shards in by_rank[2:]]
-            oracle = toy.oracle(context.geometry, x, ids, scores, [stack.bfloat16() for stack in model.stacks], grad)
+            kept = torch.cat([shard.kept(ids[tokens], scores[tokens]) for tokens in microbatches])
+            oracle = toy.oracle(context.geometry, x, kept, scores, [stack.bfloat16() for stack in model.stacks], grad)
             losses.append(_judge_loss(context, oracle, out, target))
             _judge_gradients(context, oracle, d_x, d_scores, *d_stacks)
             toy.update(model, x, d_scores, d_stacks, rate)

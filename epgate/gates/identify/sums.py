@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.context import RankContext
+from epgate.gates.core.context import NotMeasured, RankContext
 from epgate.gates.core.driver import Instance
+from epgate.gates.core.drops import queues_of
 from epgate.gates.experts.probe import weighted_sum
 from epgate.gates.identify.tokens import Tokens, pack, unpack, widened
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import Routes
-from epgate.gates.inputs.scripted import LAYOUTS, random_batch
+from epgate.gates.inputs.scripted import LAYOUTS, ScriptedBatch, random_batch
 
 HOMES = "the rank of each expert"
 
@@ -49,17 +50,29 @@ def run(context: RankContext) -> None:
 
     def ask(part: Tensor, again: bool) -> Tensor:
         some = tokens[part]
+        if not context.declared.limits.capacity:
+            return summed(some, again)
+        # Idle tokens raise a capacity that goes by the call's tokens. Then the batch is halved until it all fits.
+        if context.declared.limits.inactive_slots:
+            some = some.padded(context.geometry.max_tokens)
+        batch = everywhere(some)
+        queues = queues_of(instance, batch.routes, batch.weights)
+        if queues and (queues.kept() == (queues.queue >= 0)).all():
+            return summed(some, again)[: len(part)]
+        if len(part) == 1:
+            raise NotMeasured("its capacity drops routes even where each rank sends one token")
+        return torch.cat([ask(half, again) for half in part.chunk(2)])
+
+    def everywhere(some: Tokens) -> ScriptedBatch:
+        routes = Routes(some.ids.repeat(world, 1).numpy(), np.full(world, len(some)))
+        return replace(random_batch(context.spec, routes), weights=some.weights.repeat(world, 1), literal=True)
+
+    def summed(some: Tokens, again: bool) -> Tensor:
         terms = widened(some.terms, context.geometry.hidden)
         if context.declared.kind in ("experts", "layer"):
-            return weighted_sum(instance, terms, some.ids, some.weights)
+            return weighted_sum(instance, terms, some.ids, some.weights)[0]
         # Delivery is checked as in any gate: without it, the rows could not be given their terms.
-        batch = replace(
-            random_batch(context.spec, Routes(some.ids.repeat(world, 1).numpy(), np.full(world, len(some)))),
-            weights=some.weights.repeat(world, 1),
-            outputs=rows.table(terms),
-            literal=True,
-            layout=LAYOUTS[0 if again else 1],
-        )
+        batch = replace(everywhere(some), outputs=rows.table(terms), layout=LAYOUTS[0 if again else 1])
         return instance.call(batch).run(oracle=False).out
 
     record(context, len(tokens), ask, context.params["batch"])

@@ -53,6 +53,11 @@ class Tokens:
     def active(self) -> Tensor:
         return self.weights != 0
 
+    def padded(self, count: int) -> "Tokens":
+        """With inactive tokens after these, up to `count`."""
+        idle = self[torch.zeros(count - len(self), dtype=torch.int64)]
+        return Tokens.joined([self, Tokens(0 * idle.terms, 0 * idle.ids - 1, 0 * idle.weights)])
+
     def isolated(self, token: int, column: int, hidden: int) -> "Tokens":
         """One token, with zeros in every column but this one."""
         one = self[torch.tensor([token])]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from epgate.gates.core.case import InputSpec, RoutingSample
 from epgate.gates.core.chunks import Ints, chunks
-from epgate.subjects.protocols import Geometry, ceil_div
+from epgate.subjects.protocols import Geometry, ceil_div, round_up
 
 _MOST_CLOCKS = 2**20
 
@@ -39,12 +39,23 @@ def dealt(ids: Ints, world: int) -> Routes:
     return Routes(ids, np.array([len(part) for part in np.array_split(ids, world)], dtype=np.int64))
 
 
+def _levelled(counts: Ints) -> Ints:
+    return np.full_like(counts, counts.max())
+
+
+def _trimmed(routes: Routes) -> Routes:
+    """Every rank keeps as many tokens as the emptiest has."""
+    least, starts = routes.counts.min(), routes.counts.cumsum() - routes.counts
+    return Routes(routes.ids[(starts[:, None] + np.arange(least)).ravel()], np.full_like(routes.counts, least))
+
+
 @dataclass(frozen=True)
 class _Sampler:
     rng: np.random.Generator
     geometry: Geometry
     world: int
     number: int
+    level: bool = False  # every rank gets as many tokens as the fullest
 
     @property
     def full(self) -> Ints:
@@ -61,6 +72,7 @@ class _Sampler:
 
     def sample(self, counts: Ints, load: NDArray[np.float64] | None = None) -> Routes:
         """K distinct experts a token, in proportion to `load`, in no particular slot order."""
+        counts = _levelled(counts) if self.level else counts
         tokens, k = int(counts.sum()), self.geometry.top_k
         if load is None and self.geometry.experts >= k * k:
             return Routes(self._redrawn_until_distinct(tokens), counts)
@@ -164,9 +176,17 @@ _BUILT_IN: dict[str, Callable[[_Sampler], Routes]] = {
 }
 
 
-def route(draw: RoutingSample, geometry: Geometry, world: int, seed: int, *, inactive_slots: bool = True) -> Routes:
+def route(
+    draw: RoutingSample,
+    geometry: Geometry,
+    world: int,
+    seed: int,
+    *,
+    inactive_slots: bool = True,
+    unequal_tokens: bool = True,
+) -> Routes:
     """The world's routing, with expert e on rank e // (E // R). Without `inactive_slots`, tokens that have one go."""
-    sampler = _Sampler(np.random.default_rng([seed, draw.number]), geometry, world, draw.number)
+    sampler = _Sampler(np.random.default_rng([seed, draw.number]), geometry, world, draw.number, not unequal_tokens)
     if draw.ids is not None:
         ids = np.array(draw.ids, dtype=np.int64).reshape(-1, geometry.top_k)[: world * geometry.max_tokens]
         routes = dealt(ids, world)
@@ -174,22 +194,26 @@ def route(draw: RoutingSample, geometry: Geometry, world: int, seed: int, *, ina
         routes = sampler.sample(sampler.full, np.array(draw.load, dtype=np.float64))
     else:
         routes = _BUILT_IN[draw.routing](sampler)
-    if inactive_slots:
-        return routes
-    whole = (routes.ids >= 0).all(axis=1)
-    owners = np.repeat(np.arange(world), routes.counts)
-    return Routes(routes.ids[whole], np.bincount(owners[whole], minlength=world).astype(np.int64))
+    if not inactive_slots:
+        whole = (routes.ids >= 0).all(axis=1)
+        owners = np.repeat(np.arange(world), routes.counts)
+        routes = Routes(routes.ids[whole], np.bincount(owners[whole], minlength=world).astype(np.int64))
+    return routes if unequal_tokens else _trimmed(routes)
 
 
 def routes_of(spec: InputSpec) -> Routes:
     """The routing of a case."""
-    return route(
-        spec.case.draw, spec.geometry, spec.world, spec.seed, inactive_slots=spec.declared.limits.inactive_slots
-    )
+    limits = spec.declared.limits
+    allowed = {"inactive_slots": limits.inactive_slots, "unequal_tokens": limits.unequal_tokens}
+    return route(spec.case.draw, spec.geometry, spec.world, spec.seed, **allowed)
 
 
 def routes_for(spec: InputSpec, counts: Ints) -> Routes:
-    """The case's routing for these numbers of tokens on the ranks, drawn as one batch and then dealt out."""
+    """The case's routing for these numbers of tokens on the ranks, drawn as one batch and then dealt out.
+
+    For a subject that takes only equal numbers, every rank gets the largest.
+    """
+    counts = counts if spec.declared.limits.unequal_tokens else _levelled(counts)
     return Routes(route(spec.case.draw, replace(spec.geometry, max_tokens=int(counts.sum())), 1, spec.seed).ids, counts)
 
 
@@ -198,6 +222,7 @@ def covering_routes(spec: InputSpec) -> Routes:
     geometry = spec.geometry
     order = np.random.default_rng([spec.seed, 4]).permutation(geometry.experts)
     tokens = min(spec.world * geometry.max_tokens, max(covering_tokens(geometry), spec.world))  # no rank is idle
+    tokens = tokens if spec.declared.limits.unequal_tokens else round_up(tokens, spec.world)
     first = spec.case.draw.number * tokens * geometry.top_k
     return dealt(order[(first + np.arange(tokens * geometry.top_k)) % len(order)].reshape(tokens, -1), spec.world)
 

@@ -91,7 +91,8 @@ def run(context: RankContext) -> None:
     instance, findings = Instance(context), context.check.findings
     call = instance.call(_batch(context.spec, large=True)).run(oracle=False)
     # The large terms cancel, and a bound that counted them would allow anything.
-    call.batch, before = _batch(context.spec, large=False).placed(instance.homes), len(findings)
+    small, before = _batch(context.spec, large=False).placed(instance.homes), len(findings)
+    call.batch = small.with_ids(call.batch.routes.ids)  # less those past a capacity
     call.compare()
     cause = "If the other gates pass, it keeps partial sums in less than FP32"
     if quantises_activations(context.geometry):

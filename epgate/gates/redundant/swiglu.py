@@ -1,6 +1,7 @@
 """On weights that reach the curve of SiLU, do the output and every gradient match the unsharded layer?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from epgate.gates.inputs import rows
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import at_most
 from epgate.oracles.bounds import growth
+from epgate.oracles.combine import narrowed
 from epgate.oracles.layer import Layer, moe_layer
 from epgate.subjects.protocols import round_up
 
@@ -65,6 +67,8 @@ def run(context: RankContext) -> None:
         experts=partial(_curved, context.spec),
         literal=True,
     )
+    if not context.declared.limits.fp32_routing_weights:  # the narrowing itself is for `arithmetic` to judge
+        batch = replace(batch, weights=narrowed(batch.weights))
     call = instance.call(batch, wants=True).run(oracle=False)
     sums = geometry.hidden + 2 * geometry.intermediate + routes.ids.size
 
@@ -75,7 +79,7 @@ def run(context: RankContext) -> None:
 
     value, size = _oracle(batch, call.tokens, call.ids)
     # A subject that adds the slots in BF16 declares so.
-    additions = geometry.top_k if context.declared.reduction == "bf16_by_expert" else 0
+    additions = geometry.top_k if context.declared.sums_in_bf16 else 0
     compare("experts", "the output", call.out, value.out, size.out, FORWARD + additions)
     if not call.wants:
         return

@@ -56,9 +56,12 @@ class _Delayed:
         ids = torch.arange(expert_ids.shape[1], device=x.device).repeat(len(x), 1)
         x, weights = (self._edge(tensor, inward=True) for tensor in (x, weights))
         result = self.subject.dispatch(x, ids.copy_(expert_ids), weights)
-        if not (isinstance(result, tuple | list) and len(result) == 3):
+        if not (isinstance(result, tuple | list) and result):
             return result
-        return self._early(result[0]), self._early(result[1]), result[2]
+        return *map(self._early, result[:-1]), result[-1]
+
+    def dropped(self, handle: Any) -> Any:
+        return self.subject.dropped(handle)
 
     def combine(self, rows: Tensor, handle: Any) -> Any:
         return self._early(self.subject.combine(self._edge(rows, inward=True), handle))

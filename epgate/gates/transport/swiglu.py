@@ -18,7 +18,8 @@ from epgate.gates.inputs import rows
 from epgate.gates.inputs.scripted import random_batch
 from epgate.gates.inputs.sizes import at_most
 from epgate.gates.transport import wire
-from epgate.gates.transport.driver import TransportCall
+from epgate.gates.transport.driver import DRIVER
+from epgate.gates.transport.token_rows import TokenRowsCall
 from epgate.oracles.bounds import growth
 from epgate.oracles.layer import ExpertWeights, Layer, moe_layer
 
@@ -50,6 +51,16 @@ def _experts(received: Tensor, labels: Tensor, parameters: dict[int, tuple[Tenso
     return torch.full_like(received, float("nan")).index_copy(0, torch.cat(picks), torch.cat(results).bfloat16())
 
 
+def _token_experts(received: Tensor, call: TokenRowsCall, parameters: dict[int, tuple[Tensor, ...]]) -> Tensor:
+    """For one row a token: the weighted sum of its experts on this rank, in FP64 and rounded once."""
+    ids = torch.from_numpy(call.row_ids)
+    at, slots = (ids >= 0).nonzero(as_tuple=True)
+    weights = call.row_weights.cpu()[at, slots, None].double()
+    terms = _experts(received[at], ids[at, slots], parameters).double() * weights
+    total = terms.new_zeros(received.shape).index_add(0, at, terms).bfloat16()
+    return total.masked_fill((ids < 0).all(dim=1, keepdim=True), float("nan"))
+
+
 def run(context: RankContext) -> None:
     geometry, check, instance = context.geometry, context.check, Instance(context)
     inner, k = min(geometry.intermediate, MOST_INTERMEDIATE), geometry.top_k
@@ -60,20 +71,23 @@ def run(context: RankContext) -> None:
 
     def oracle(tokens: Ints, ids: Ints) -> tuple[Layer, Layer]:
         x, grad = (rows.rows_at(source, tokens, CPU) for source in (batch.x, batch.grad))
-        return moe_layer(wire.as_sent(call.wire, x), torch.from_numpy(ids), batch.weights[tokens], weights_of, grad)
+        return moe_layer(wire.as_sent(call.wire, x), torch.from_numpy(ids), call.applied[tokens], weights_of, grad)
 
-    call = TransportCall(instance, batch, instance.gradients())
+    call = DRIVER.call(instance, batch, instance.gradients(), None)
     call.dispatch()
     # Even a starved rank runs one expert, on no rows, as a real layer would: that keeps it in the graph.
     local = sorted({int(instance.local[0]), *batch.routes.ids[call.due].tolist()})
     parameters = {e: tuple(w.clone().requires_grad_(bool(call.wants)) for w in weights_of(e)) for e in local}
     received = wire.values(call.wire, call.rows).cpu()
-    call.outputs = _experts(received, call.row_experts.cpu(), parameters).to(context.device)
+    if isinstance(call, TokenRowsCall):
+        call.outputs = _token_experts(received, call, parameters).to(context.device)
+    else:
+        call.outputs = _experts(received, call.row_experts.cpu(), parameters).to(context.device)
     call.combine()
     check.output(call.out)
-    value, size = oracle(call.tokens, call.ids)
+    value, size = oracle(call.tokens, call.kept)
     # A term is rounded by its expert, then as a product and in partial sums, or else once for each addition.
-    roundings = 1 + (k if context.declared.reduction == "bf16_by_expert" else 3)
+    roundings = 1 + (k if context.declared.sums_in_bf16 else 3) + isinstance(call, TokenRowsCall)
     want = Bounded(value.out, size.out * growth(bf16=roundings, fp32=k + 3))
     check.near("combine", "the layer's output", call.out, want, call.at_token)
     if call.wants:
@@ -83,12 +97,14 @@ def run(context: RankContext) -> None:
         want = Bounded(value.d_x, size.d_x * growth(bf16=k + 1, fp32=k + 2))
         check.near("backward", "the gradient of x", d_x, want, call.at_token)
     if (d_weights := call.results.get("weights")) is not None:
-        want = Bounded(value.d_weights, size.d_weights * growth(bf16=1, fp32=geometry.hidden + 1))
+        # Behind a narrowed weight, the products and their sum may be rounded too.
+        roundings = 1 if context.declared.limits.fp32_routing_weights else 3
+        want = Bounded(value.d_weights, size.d_weights * growth(bf16=roundings, fp32=geometry.hidden + 1))
         check.near("backward", "the gradient of the routing weights", d_weights, want, call.at_slot)
     if not call.wants:
         return
-    senders = np.unique(call.due[0])
-    value, size = oracle(senders, np.where(np.isin(batch.routes.ids, local), batch.routes.ids, -1)[senders])
+    senders = np.flatnonzero(call.due.any(axis=1))
+    value, size = oracle(senders, np.where(call.due, batch.routes.ids, -1)[senders])
     for expert, pair in parameters.items():
         for name, weight in zip(("d_gate_up", "d_down"), pair, strict=True):
             zeros = torch.zeros_like(weight)

@@ -52,6 +52,7 @@ def require_admitted(
     options: Mapping[str, Any] | None = None,
     backward: bool = True,
     inactive_slots: bool = True,
+    unequal_tokens: bool = True,
 ) -> None:
     """Raise `NotAdmitted` unless the policy covers this mode and the receipts admit it, for the code as it is here.
 
@@ -66,6 +67,7 @@ def require_admitted(
     group: the expert-parallel process group, from which world, backend and topology are observed. Every rank of it
         must make the call, and all raise if one does. Without a group, give `world` and, on GPUs, `topology`.
     backward, inactive_slots: whether gradients will flow through the subject, and whether any id will be -1.
+    unequal_tokens: whether the ranks may have different numbers of tokens in one call.
     """
     refusal, cause, cautions = None, None, []
     try:
@@ -86,7 +88,7 @@ def require_admitted(
             *_form(model, geometry, activation, format, named),
         )
         folders = [Path(receipts)] if isinstance(receipts, str | os.PathLike) else [Path(path) for path in receipts]
-        cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots)
+        cautions = intent.check(read_policy(Path(policy)), folders, backward, inactive_slots, unequal_tokens)
     except NotAdmitted as error:
         refusal = str(error)
     except Exception as error:  # whatever went wrong, the peers must hear of it
@@ -123,7 +125,9 @@ class _Intent:
         parts += [f"{name}={value}" for name, value in self.options.items()]
         return f"{self.spec.name} ({', '.join(str(part) for part in parts if part)})"
 
-    def check(self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool) -> list[str]:
+    def check(
+        self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool, unequal_tokens: bool
+    ) -> list[str]:
         """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
         receipt_files = read_receipts(folders, list(policy.trusted.values()), lean=True)
@@ -157,6 +161,11 @@ class _Intent:
         subject = decision.assessments[0].basis[0].receipt.subject
         if self.tokens is None and (most := subject.limits.get("max_tokens")):
             raise NotAdmitted(f"Not admitted: {self}. It declares max_tokens = {most}, so give `tokens`.")
+        if unequal_tokens and subject.limits.get("unequal_tokens") is False:
+            raise NotAdmitted(
+                f"Not admitted: {self} for unequal_tokens=True. It declares unequal_tokens = False, "
+                "so give that too, if every rank has the same number of tokens in every call."
+            )
         possible = judging.catalogue(requirements[0])(subject)
         for wanted, argument, part, value in (
             (True, "the forward pass", "direction", "forward"),

@@ -5,7 +5,9 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
+
+from pydantic import ValidationError
 
 from epgate.gates.core.catalogue import FEATURES, GATES, ROUTINGS
 from epgate.harness.errors import UsageError
@@ -21,7 +23,7 @@ from epgate.receipts import keys
 from epgate.receipts.errors import BadKey, BadPolicy
 from epgate.receipts.policy import Policy, Rule, parse_policy, unknown
 from epgate.receipts.requirement import Requirement, Shape, share_of
-from epgate.subjects.declaration import Kind, Limits, Reduction
+from epgate.subjects.declaration import REDUCTIONS, Capacity, Kind, Limits
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS
 
 _GATE_NAMES = list(dict.fromkeys(gate.name for gate in GATES))
@@ -155,12 +157,24 @@ def _check_names(rule: Rule) -> None:
         ("activation", rule.activation or (), ACTIVATIONS),
         ("format", rule.format or (), FORMATS),
         ("kind", filter(None, [rule.kind]), get_args(Kind)),
-        ("reduction", filter(None, [rule.reduction]), get_args(Reduction)),
+        ("reduction", filter(None, [rule.reduction]), REDUCTIONS),
     ):
         for name in names:
             if name not in choices:
                 raise BadPolicy(unknown(what, name, choices))
+    if rule.capacity is not None:
+        _check_capacity(rule.capacity)
     try:
         json.dumps(rule.options, allow_nan=False)
     except ValueError:
         raise BadPolicy(f"the options of {rule.subject} hold a number that is not finite") from None
+
+
+def _check_capacity(stated: dict[str, Any]) -> None:
+    try:
+        recorded = Capacity.model_validate(stated).model_dump(exclude_defaults=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BadPolicy(f"{'.'.join(map(str, ('capacity', *problem['loc'])))}: {problem['msg']}") from None
+    if recorded != stated:
+        raise BadPolicy(f"write the capacity as a receipt has it: {recorded}")

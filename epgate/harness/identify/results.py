@@ -25,7 +25,8 @@ class Nearest:
 class Arithmetic:
     elements: int  # outputs that were compared
     programs: list[str]  # all that give every one of them
-    reductions: list[str]  # those of them that can be declared
+    reductions: list[str]  # of those of them that keep FP32 weights
+    declarations: list[list[str]]  # for each of the programs, the class attributes that declare it
     as_declared: bool | None  # None for "any_order", which names no program
     varies_with: list[str]  # "rank", "batch"
     nearest: Nearest | None  # where no program fits

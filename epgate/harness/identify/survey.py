@@ -50,7 +50,7 @@ def survey(planner: Planner, cluster: Cluster) -> Identification:
     for box in boxes.values():
         box.probe(cluster, tokens, dense)
         if box.answered:
-            box.entry.arithmetic = fit(tokens, box.sums, box.homes, box.declared.reduction)
+            box.entry.arithmetic = fit(tokens, box.sums, box.homes, box.declared)
 
     entries = [entry for _, entry in loaded]
     pairs = [PairResult([first.subject, second.subject]) for first, second in itertools.combinations(entries, 2)]

@@ -56,11 +56,13 @@ def _arithmetic(found: Arithmetic) -> Iterator[str]:
         yield from (f"  {program}" for program in found.programs[:_MOST_PROGRAMS])
         if len(found.programs) > _MOST_PROGRAMS:
             yield f"  and {len(found.programs) - _MOST_PROGRAMS} more, which --json lists"
-    if not found.reductions:
-        yield "No `reduction` names that."
-    else:
-        names = " or ".join(f'"{name}"' for name in found.reductions)
-        yield f"That is reduction = {names}" + (", as declared." if found.as_declared else ".")
+    if found.as_declared:
+        yield "That is what it declares."
+        return
+    yield "To declare " + ("that" if len(found.programs) == 1 else "the first") + ", put this in its class:"
+    yield from (f"    {line}" for line in found.declarations[0])
+    if len(found.declarations[0]) > 1:
+        yield "Any other `limits` go in the same dict."
 
 
 def _show_pair(pair: PairResult, console: Console) -> None:

@@ -9,7 +9,17 @@ from pydantic import ValidationError
 from epgate.gates.core.catalogue import FEATURES
 from epgate.harness.errors import UsageError
 from epgate.subjects import protocols
-from epgate.subjects.declaration import BIAS, DISTRIBUTED, FORMED, METHODS, Declaration, Kind, Limits
+from epgate.subjects.declaration import (
+    BIAS,
+    DISTRIBUTED,
+    FORMED,
+    LIMITED_KINDS,
+    METHODS,
+    Capacity,
+    Declaration,
+    Kind,
+    Limits,
+)
 
 
 def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
@@ -32,6 +42,7 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
         if declared.kind not in FEATURES[feature]:
             kinds = " or ".join(FEATURES[feature])
             raise UsageError(f"{cls.__name__} declares {feature!r}, which is tested only for the kind {kinds}.")
+    _check_limits(cls, declared)
     group = ("group",) if declared.kind in DISTRIBUTED else ()
     _require(f"{cls.__name__}.__init__", cls, (*group, "geometry", "device"), options)
     protocol = getattr(protocols, declared.kind.capitalize(), None)
@@ -42,6 +53,22 @@ def declaration_of(cls: type, options: Mapping[str, Any]) -> Declaration:
         if arguments and inspect.isfunction(inspect.getattr_static(cls, method, None)):
             _require(f"{cls.__name__}.{method}", function, ("self", *arguments), {}, _keywords(declared))
     return declared
+
+
+def _check_limits(cls: type, declared: Declaration) -> None:
+    name, capacity = cls.__name__, declared.limits.capacity
+    for limit, kinds in LIMITED_KINDS.items():
+        if getattr(declared.limits, limit) != Limits.model_fields[limit].default and declared.kind not in kinds:
+            raise UsageError(f"{name} declares the limit {limit}, which is only for the kind {' or '.join(kinds)}.")
+    if capacity is None:
+        return
+    if capacity.keeps == "any" and declared.kind == "layer":
+        raise UsageError(f'{name} is a layer, whose experts cannot be asked what arrived, so "keeps" cannot be "any".')
+    arguments = ("self", "handle") if declared.kind == "transport" else ("self",)
+    if not callable(dropped := getattr(cls, "dropped", None)):
+        raise UsageError(f"{name} declares a capacity, so add dropped({', '.join(arguments)}) to count what it drops.")
+    if inspect.isfunction(inspect.getattr_static(cls, "dropped", None)):
+        _require(f"{name}.dropped", dropped, arguments, {})
 
 
 def _keywords(declared: Declaration) -> list[str]:
@@ -67,9 +94,13 @@ def _require(
 
 def _problem(cls: type, problem: Mapping[str, Any]) -> str:
     field = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{cls.__name__}.{field} is missing."
+    if problem["type"] == "extra_forbidden" and "capacity" in problem["loc"][:-1]:
+        return f"{cls.__name__}.{field} is no part of a capacity: {_choices(tuple(Capacity.model_fields))}."
     if problem["type"] == "extra_forbidden":
         return f"{cls.__name__}.{field} is no limit: {_choices(tuple(Limits.model_fields))}."
-    return f"{cls.__name__}.{field} is {problem['input']!r}: {problem['msg']}."
+    return f"{cls.__name__}.{field} is {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
 
 
 def _choices(names: Any) -> str:

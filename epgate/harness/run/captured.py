@@ -73,7 +73,7 @@ class CapturePlanner:
     def _tokens(self, world: int) -> int:
         """How many of the capture's can run."""
         total = self.sizes.max_tokens
-        return total if getattr(self.declared.limits, "unequal_tokens", True) else total // world * world
+        return total if self.declared.limits.unequal_tokens else total // world * world
 
     def _default_worlds(self) -> list[int]:
         """Those that the experts fit, or else the largest that they do."""

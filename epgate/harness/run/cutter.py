@@ -63,7 +63,7 @@ class Cutter:
         """For each token, a number from 0 up. Those with the same one go or stay together."""
         ranks = self.tensors["ranks"]
         numbers = torch.arange(len(ranks))
-        return numbers if getattr(self.limits, "unequal_tokens", True) else numbers - torch.searchsorted(ranks, ranks)
+        return numbers if self.limits.unequal_tokens else numbers - torch.searchsorted(ranks, ranks)
 
     def _fewer_tokens(self, finest: bool) -> None:
         chunk = ceil_div(len(self._places.unique()), 2)

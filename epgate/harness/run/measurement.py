@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import epgate
 from epgate.gates.core.case import Case
+from epgate.gates.core.catalogue import limit_advice
 from epgate.harness.admission.runtime import topology_of
 from epgate.harness.provenance.code import CodeChanged, bind
 from epgate.harness.provenance.digests import digest_of
@@ -191,6 +192,7 @@ class Measurement:
         if verdict != "passed" and alike:
             others = f" (and {len(alike) - 1} more of {len(done)})" if len(alike) > 1 else ""
             reason = f'case "{alike[0][0].label}"{others}: {alike[0][1].reason}'
+            reason += self._advice(mode) if verdict == "failed" else ""
             notes |= {f"{missing} cases were not run"} if missing else set()
         elif verdict != "passed":
             reason = mode.skip or self._why_not_run
@@ -218,6 +220,15 @@ class Measurement:
             seconds=round(sum(result.seconds for result in results), 3) if results else None,
             peak_bytes=max((result.peak_bytes for result in results if result.peak_bytes), default=None),
         )
+
+    def _advice(self, mode: ModePlan) -> str:
+        sound = all(
+            result.verdict != "failed"
+            for result in self.results.values()
+            if result.routing == "balanced" and result.gate == mode.gate.name
+        )
+        declared = self.plan.subject.declared
+        return limit_advice(mode.routing, declared.kind, self.plan.world) if sound and declared else ""
 
     def _rerun(self, mode: ModePlan) -> str:
         plan, request = self.plan, self.request

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
-from epgate.gates.core.catalogue import GATES, ROUTINGS, Mode, modes
+from epgate.gates.core.catalogue import GATES, ROUTING_NEEDS, ROUTINGS, Mode, modes
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.models import DEFAULT_MODEL, read_model
@@ -217,7 +217,9 @@ class Planner:
             if moot := mode.moot(plan.world):
                 planned = replace(planned, moot=moot, asked=mode.gate.name in request.gates)
             if limit := mode.barred_by:
-                named = given in request.routings if limit == "inactive_slots" else mode.gate.name in request.gates
+                named = (
+                    given in request.routings if limit in ROUTING_NEEDS.values() else mode.gate.name in request.gates
+                )
                 yield replace(planned, skip=f"the subject declares {limit} = False", barred=True, asked=named)
             elif skip:
                 yield planned

@@ -129,7 +129,7 @@ def _part_of_capture(measured: Measurement, failure: FailedCase, declared: Decla
     """Fewer of a capture's tokens, and one slot if need be, so that the rest is quick to write out."""
     plan, request = measured.plan, measured.request
     runner = CaseRunner(measured.runner.cluster, plan.subject, plan.world, plan.on_ranks, [capture.__name__])
-    end, unit = time.monotonic() + request.shrink, 1 if getattr(declared.limits, "unequal_tokens", True) else plan.world
+    end, unit = time.monotonic() + request.shrink, 1 if declared.limits.unequal_tokens else plan.world
 
     def still_fails(**params: object) -> bool:
         nonlocal header

@@ -37,6 +37,8 @@ def exchange(rows: Tensor, send: list[int], receive: list[int], group: dist.Proc
 class Route:
     """The handle of one dispatch."""
 
+    lost: Tensor  # [T,K], where there is a capacity: the routes that were dropped
+
     def __init__(self, ids: Tensor, weights: Tensor, homes: Tensor, world: int) -> None:
         self.ids, self.weights, self.homes = ids.clone(), weights.clone(), homes
         keys = homes.masked_fill(ids < 0, world).flatten()
