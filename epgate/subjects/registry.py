@@ -53,6 +53,7 @@ BUILT_IN = {
     "transformers-llama-4-experts": "epgate.subjects.adapters.transformers_experts:Llama4",
     "torchtitan": "epgate.subjects.adapters.torchtitan_dispatcher:TorchTitan",
     "megatron": "epgate.subjects.adapters.megatron_dispatcher:Megatron",
+    "megatron-capacity": "epgate.subjects.adapters.megatron_dispatcher:MegatronCapacity",
     "megatron-router": "epgate.subjects.adapters.megatron_router:MegatronRouter",
     "vllm": "epgate.subjects.adapters.vllm.experts:FusedExperts",
     "vllm-router": "epgate.subjects.adapters.vllm.router:Router",

@@ -44,7 +44,7 @@ class Megatron:
     kind = "transport"
     # The sum is torch's scatter_add_, whose CUDA kernel is another program.
     reduction = "rounded_products"
-    limits = {"devices": ["cpu"]}
+    limits: dict[str, Any] = {"devices": ["cpu"]}
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
@@ -80,13 +80,16 @@ class Megatron:
         chosen = x.new_zeros(len(x), experts + 1, dtype=torch.bool).scatter(1, columns, True)[:, :experts]
         if chosen.sum() != (expert_ids >= 0).sum():
             raise NotImplementedError("Megatron's routing map cannot hold one expert twice for a token")
+        return self.send(x, expert_ids, chosen, probs)
+
+    def send(self, x: Tensor, expert_ids: Tensor, chosen: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Any]:
         # Without a capacity factor it counts on K routes for every token. It is the router that would apply the factor.
-        self.dispatcher.config.moe_expert_capacity_factor = 1.0 if (expert_ids < 0).any() else None
+        self.dispatcher.config.moe_expert_capacity_factor = 1.0 if chosen.sum() < expert_ids.numel() else None
         sent = self.dispatcher.dispatch_preprocess(x.contiguous(), chosen, probs)
         rows, received, row_weights = self.dispatcher.dispatch_postprocess(*self.dispatcher.token_dispatch(*sent))
         return rows, self.local_experts.repeat_interleave(received), row_weights
 
-    def combine(self, rows: Tensor, handle: Tensor) -> Tensor:
+    def combine(self, rows: Tensor, handle: Any) -> Tensor:
         require("rows", rows, torch.bfloat16, (len(handle), self.geometry.hidden), self.device)
         # Megatron leaves the weights to its experts, which multiply in FP32 and round to BF16 in the same way.
         weighted = (rows * handle[:, None]).to(rows.dtype)
@@ -102,3 +105,27 @@ class Megatron:
             *_PATCHES,
             *triton_notes(*TRITON_PARTS),
         ]
+
+
+class MegatronCapacity(Megatron):
+    """With BF16 routing weights, and behind the router's own dropping of tokens by position."""
+
+    factor = 1.25
+    # That policy is a top-k among equal numbers, which need not be the first ones.
+    capacity = {"per": "sender-expert", "keeps": "any", "factor": factor}
+    limits = {**Megatron.limits, "fp32_routing_weights": False, "capacity": capacity}
+
+    def send(self, x: Tensor, expert_ids: Tensor, chosen: Tensor, probs: Tensor) -> tuple[Tensor, Tensor, Any]:
+        drop = moe_module("moe_utils").apply_router_token_dropping
+        probs, kept = drop(probs.bfloat16(), chosen, self.geometry.top_k, self.factor, drop_policy="position")
+        rows, experts, row_weights = super().send(x, expert_ids, kept, probs)
+        return rows, experts, (row_weights, (expert_ids >= 0) & ~kept.gather(1, expert_ids.clamp(min=0)))
+
+    def combine(self, rows: Tensor, handle: Any) -> Tensor:
+        return super().combine(rows, handle[0])
+
+    def dropped(self, handle: Any) -> Tensor:
+        return cast(Tensor, handle[1])
+
+    def receipt_notes(self) -> list[str]:
+        return [*super().receipt_notes(), f"apply_router_token_dropping by position, with the factor {self.factor}"]
