@@ -28,7 +28,8 @@ def compile_shapes(
     # recorded, and needs no kernel of DeepEP's.
     owned = new_buffer(package, group, size, replace(mode, deterministic=False), num_cpu_timeout_secs=-1)
     calls = [_Calls(package, owned.value, device, mode, shape) for shape in shapes]
-    first = [call.dispatch for call in calls] + [call.dispatch_and_wait for call in calls if mode.cpu_sync]
+    outward = {replace(call.shape, columns=0): call for call in calls}.values()
+    first = [call.dispatch for call in outward] + [call.dispatch_and_wait for call in outward if mode.cpu_sync]
     # These need a handle, and so the first kernels.
     second = [call.combine for call in calls if call.shape.columns]
     second += [call.repeat for call in calls if call.shape.repeated]
