@@ -64,7 +64,7 @@ def test_an_interrupted_run_and_older_code_are_not_shown_as_passes_of_this_code(
 def test_what_cannot_be_measured_takes_nothing_from_a_pass(project):
     project.measure(2, subject={"limits": {"backward": False}}, change={"subgroups": SKIP})
     text = project.call(inspect, [project.out]).text
-    assert text.startswith("PASSED: 12 modes past a declared limit, 1 mode unmeasured but not required and")
+    assert re.match(r"PASSED: \d+ modes passed, 12 modes past a declared limit and 1 mode unmeasured but not", text)
     assert "single ranks" in text
 
 

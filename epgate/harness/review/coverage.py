@@ -83,6 +83,8 @@ def gate_order(gate: str) -> tuple[int, str]:
 
 def _applicable(measured: Collection[Where], receipt: Receipt) -> dict[Where, Mode]:
     """Each mode of this setting, at the worlds that were measured."""
+    if receipt.setting.capture:  # it has only the gates that judge saved tensors
+        return {}
     subject, first = receipt.subject, next(iter(measured))
     applicable = modes(subject.kind or "", subject.limits, subject.features, receipt.setting.device)
     every = worlds = {where.world for where in measured}

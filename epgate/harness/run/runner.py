@@ -17,8 +17,8 @@ from epgate.harness.run.resumption import Resumption
 from epgate.harness.run.session import Narrowing, Report, Session
 from epgate.harness.views.junit import write_junit
 from epgate.harness.views.progress import RunProgress
-from epgate.harness.views.report import show_matrix, show_problems
-from epgate.harness.views.text import COLOURS, WORDS, count, one_line, quoted, say
+from epgate.harness.views.report import headline, show_results
+from epgate.harness.views.text import COLOURS, SCREEN, count, one_line, quoted, say
 from epgate.receipts.schema import Receipt, Result
 from epgate.subjects.declaration import DISTRIBUTED
 
@@ -151,14 +151,13 @@ def show_remarks(ending: Ending, console: Console) -> None:
 def _show(session: Session, ending: Ending, console: Console) -> None:
     report = ending.report
     runs = list(zip(session.measurements, report.receipts, strict=True))
-    if runs:
-        show_matrix(runs, console)
-    for measured, receipt in runs:
-        show_problems(measured, receipt, console)
+    saved = one_line(f"{count(len(report.paths), 'receipt')} in {session.request.out}")
+    verdict = f"\n{headline(runs, report.verdict)}; {saved}", f"bold {COLOURS[report.verdict]}"
+    say(console, *verdict)
+    show_results(runs, console)
     show_remarks(ending, console)
-    cases = sum(result.cases for receipt in report.receipts for result in receipt.results)
-    where = one_line(f"{count(len(report.paths), 'receipt')} in {session.request.out}")
-    say(console, f"\n{WORDS[report.verdict].upper()}: {count(cases, 'case')}, {where}", COLOURS[report.verdict])
+    if report.verdict != "passed" or len(runs) > SCREEN:
+        say(console, *verdict)
 
 
 def _save(measured: Measurement) -> str:

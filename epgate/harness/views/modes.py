@@ -26,7 +26,8 @@ _PARTICULARS = re.compile(r'^case "[^"]*"[^:]*: |[-+]?\b(?:0x[0-9a-fA-F]+|\d[\d,
 
 def tags(states: Iterable[State]) -> list[Tag]:
     found = Counter(states)
-    return [Tag(f"{count(found[state], 'mode')} {words}", state) for state, words in STATES.items() if found[state]]
+    order = sorted(STATES, key=lambda state: state in ("past_limit", "not_required"))
+    return [Tag(f"{count(found[state], 'mode')} {STATES[state]}", state) for state in order if found[state]]
 
 
 def tally(states: Iterable[State]) -> list[Span]:
