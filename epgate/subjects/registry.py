@@ -18,6 +18,7 @@ BUILT_IN = {
     "bridge-wgrad-beta": "epgate.subjects.bridge.subject:WgradBeta",
     "bridge-wgrad-add": "epgate.subjects.bridge.subject:WgradAdd",
     "deepep-bridge": "epgate.subjects.bridge.deepep:DeepEPBridge",
+    "deepep-bridge-strict": "epgate.subjects.bridge.deepep:StrictDeepEPBridge",
     "grouped-mm": "epgate.subjects.adapters.grouped_mm:GroupedMM",
     "grouped-mm-wgrad": "epgate.subjects.adapters.grouped_mm:GroupedMMWgrad",
     "sonic-moe": "epgate.subjects.adapters.sonic_moe:SonicMoe",

@@ -7,8 +7,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "deepep"))
 
 import imitated
 
-from epgate.subjects.bridge.deepep import DeepEPBridge
+from epgate.subjects.bridge.deepep import DeepEPBridge, StrictDeepEPBridge
 
 
 class Layer(DeepEPBridge):
     deepep_class = imitated.Canonical
+
+
+class Strict(StrictDeepEPBridge):
+    deepep_class = imitated.Canonical
+    limits = imitated.Canonical.limits

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from imitated_layer import Layer, imitated
+from imitated_layer import Layer, Strict, imitated
 
 from epgate.subjects import lifetime
 from epgate.subjects.adapters.deepep.link import Link
@@ -52,8 +52,8 @@ def check_the_transport_changes_no_bit(rank):
 def check_one_rank_without_deepep_decides_for_all(rank):
     with mock.patch.object(imitated.Canonical, "unavailable", return_value="it is absent" if rank == 1 else None):
         assert "all-to-all" in transport_of(Layer(None, GEOMETRY, "cpu"))
-        with pytest.raises(ValueError, match="transport is 'deepep', but it is absent"):
-            Layer(None, GEOMETRY, "cpu", transport="deepep")
+        with pytest.raises(ValueError, match="runs only on DeepEP, but it is absent"):
+            Strict(None, GEOMETRY, "cpu")
 
 
 def check_a_geometry_that_it_cannot_take(rank):

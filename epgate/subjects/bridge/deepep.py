@@ -1,13 +1,14 @@
 """A whole expert-parallel layer: DeepEP's dispatch, the bridge, and the canonical combine."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from epgate.subjects.adapters.deepep.build import Installed
 from epgate.subjects.adapters.deepep.canonical import Canonical
-from epgate.subjects.adapters.deepep.limits import check_setting
+from epgate.subjects.adapters.deepep.limits import NORMAL, check_setting
 from epgate.subjects.bridge.gemm import Mode
 from epgate.subjects.bridge.layer import Bridge
 from epgate.subjects.bridge.subject import BuiltAhead
@@ -34,17 +35,18 @@ class DeepEPBridge(BuiltAhead):
     # For the harness, whose ranks may share a GPU. A trainer's group may have any backend.
     backend = "gloo"
     deepep_class = Canonical
+    strict = False
 
     def __init__(
         self,
         group: dist.ProcessGroup | None,
         geometry: Geometry,
         device: torch.device | str,
-        transport: Literal["auto", "deepep", "all-to-all"] = "auto",
+        transport: Literal["auto", "all-to-all"] = "auto",
         wgrad: Mode = "add",
     ) -> None:
-        if transport not in ("auto", "deepep", "all-to-all"):
-            raise ValueError(f"transport is {transport!r}, required 'auto', 'deepep' or 'all-to-all'")
+        if transport not in ("auto", "all-to-all"):
+            raise ValueError(f"transport is {transport!r}, required 'auto' or 'all-to-all'")
         if (geometry.activation.name, geometry.format, geometry.bias) != ("swiglu", "bf16", False):
             form = f"{geometry.activation.name} in {geometry.format}{' with biases' * geometry.bias}"
             raise NotImplementedError(f"the experts are {form}, and the bridge computes swiglu in bf16 without biases")
@@ -52,7 +54,7 @@ class DeepEPBridge(BuiltAhead):
             raise NotImplementedError("the layer applies routing weights to the experts' outputs, not to their inputs")
         self.geometry, self.bridge, peers = geometry, Bridge(device, wgrad=wgrad), Peers(group, device)
         obstacle = "it was not asked for" if transport == "all-to-all" else self._obstacle(peers)
-        refusal = ValueError(f"transport is 'deepep', but {obstacle}") if obstacle and transport == "deepep" else None
+        refusal = ValueError(f"this layer runs only on DeepEP, but {obstacle}") if obstacle and self.strict else None
         # A rank that lacks DeepEP must not leave the others waiting in its constructor.
         if peers.agree(f"construction of a layer with transport={transport}", refusal, flag=bool(obstacle)).flagged:
             self.mover = AllToAll(group, geometry, device).mover
@@ -105,3 +107,18 @@ class DeepEPBridge(BuiltAhead):
         except REFUSALS as error:
             return error
         return None
+
+
+class StrictDeepEPBridge(DeepEPBridge):
+    """The same layer over DeepEP or not at all, so it has DeepEP's limits."""
+
+    limits: Any = Installed(NORMAL)
+    strict = True
+
+    @classmethod
+    def load(cls) -> Any:
+        return cls.deepep_class.load()
+
+    @classmethod
+    def unavailable(cls, device: str, world: int, geometry: Geometry) -> str | None:
+        return cls.deepep_class.unavailable(device, world, geometry) or super().unavailable(device, world, geometry)

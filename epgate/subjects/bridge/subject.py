@@ -12,11 +12,12 @@ from epgate.subjects.protocols import Geometry
 
 
 class BuiltAhead:
-    @staticmethod
-    def unavailable(device: str, world: int, geometry: Geometry) -> None:
+    @classmethod
+    def unavailable(cls, device: str, world: int, geometry: Geometry) -> str | None:
         """It runs anywhere. This is asked once, before any rank starts, so a first compile counts against no case."""
         if device == "cpu" or torch.cuda.is_available():
             library_for(torch.device(device))
+        return None
 
 
 class BridgeExperts(BuiltAhead):
