@@ -37,7 +37,7 @@ class FusedExperts:
     features = ("bias", "weight-on-input", "expert-map", "cuda-graph")
     # It chooses its tiles by the number of tokens. Without an expert map, an id of -1 adds stale memory to its token.
     limits = {"devices": ("cuda",), "backward": False, "batch_invariant": False, "inactive_slots": False}
-    format_limits = {"fp8-block": {"width_multiple": 128, "intermediate_multiple": 128}}
+    format_limits = {name: {"width_multiple": 128, "intermediate_multiple": 128} for name in ("fp8-block", "int4")}
     lowest_id = 0
 
     @staticmethod

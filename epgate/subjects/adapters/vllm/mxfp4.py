@@ -26,13 +26,14 @@ class Mxfp4:
     activations = ("swiglu-oai",)
     formats = ("mxfp4",)
     features = ("bias", "expert-map", "cuda-graph")
-    # vLLM's loader pads I to a multiple of 64. The kernel chooses its tiles by the number of tokens.
+    # It chooses its tiles by the number of tokens. It compiles only for GEMMs of more than 128 outputs, and vLLM's
+    # loader pads I to a multiple of 64: 192 is the least step that has both.
     limits = {
         "devices": ("cuda",),
         "backward": False,
         "batch_invariant": False,
-        "width_multiple": 32,
-        "intermediate_multiple": 64,
+        "width_multiple": 192,
+        "intermediate_multiple": 192,
     }
 
     @staticmethod
