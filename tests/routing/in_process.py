@@ -16,7 +16,7 @@ from epgate.subjects.protocols import REFUSALS, Geometry
 
 def failures(subject, geometry, *gates, seed=0):
     """By gate and routing, the first thing that the named gates, or all, find wrong."""
-    declared, found, compared = declaration_of(subject, {}), {}, 0
+    declared, found, compared = declaration_of(subject, {}).in_format(geometry.format), {}, 0
     for mode in modes(declared.kind, declared.limits.model_dump(), declared.features, "cpu"):
         if mode.barred_by or (gates and mode.gate.name not in gates):
             continue
