@@ -31,14 +31,18 @@ def test_the_first_example_gives_gradients(page):
     assert leaves and all(getattr(leaf, "main_grad", leaf.grad).any() for leaf in leaves)
 
 
+def steps_of(page):
+    return "".join(blocks(page, "console")).split("$ ")[1:]
+
+
+def test_the_readme_shows_the_start_of_the_walk():
+    assert steps_of("../README.md") == steps_of("own-subject.md")[:2]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "least"), [("own-subject.md", 6), ("../README.md", 2)])
-def test_the_walk_from_a_subject_to_its_admission(project, page, least):
-    (subject,) = blocks(page, "python") or [(ROOT / "examples/own_transport.py").read_text()]
-    (project.folder / "mine.py").write_text(subject)
-    (project.folder / "policy.toml").write_text(blocks(page, "toml")[0])
-    steps = "".join(blocks(page, "console")).split("$ ")[1:]
-    assert len(steps) >= least
+def test_the_walk_from_a_subject_to_its_admission(project):
+    steps = steps_of("own-subject.md")
+    assert len(steps) >= 7
     environment = {**project.environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for step in steps:
         command, *shown = step.splitlines()
