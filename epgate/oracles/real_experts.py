@@ -10,20 +10,42 @@ from torch import Tensor
 from epgate.oracles.activations.formula import Formula, Function
 from epgate.oracles.bounds import BF16
 from epgate.oracles.experts import OUT
+from epgate.oracles.formats.layout import Format
 from epgate.oracles.interval import Interval
+from epgate.oracles.quantised import E4M3_STEP, LEAST_AMAX
 from epgate.oracles.scatter import REACH, Total, exactly, product, row_sums
+
+_LEAST_STEP = 2.0**-16  # between E4M3's subnormal numbers, as a share of the largest value that has the same scale
 
 
 class Expert:
-    """Weights [2I,H] and [H,I], and biases [2I] and [H] or none."""
+    """Weights [2I,H] and [H,I], and biases [2I] and [H] or none. `format` is the one that they were decoded from."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor], formula: Formula, on_input: bool) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        formula: Formula,
+        on_input: bool,
+        format: Format | None = None,
+    ) -> None:
+        self.format = format
         self.gate_up, self.down = (weight.double() for weight in weights)
         self.biases, self.formula, self.on_input = [bias.double() for bias in biases], formula, on_input
 
     @cached_property
     def squares(self) -> tuple[Tensor, Tensor]:
         return self.gate_up**2, self.down**2
+
+    def operand(self, values: Interval) -> Interval:
+        """A GEMM's input, with what a quantised format adds to the error of each term."""
+        if self.format is None:
+            return values
+        values = values.rounded(2)  # a weight's scale may be narrowed, and so may its product with the code
+        if self.format.activation_group is None:
+            return values
+        amax = values.value.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_AMAX)
+        return values.rounded(1, values.largest * E4M3_STEP / 2 + amax * _LEAST_STEP)
 
     def output(self, x: Tensor, share: Tensor) -> Tensor:
         """The value alone, for rows [n,H] and their routing weights [n,1]."""
@@ -72,7 +94,7 @@ class Routed:
     @cached_property
     def _projected(self) -> Total:
         expert = self._expert
-        return product(exactly(self._x).rounded(expert.on_input), expert.gate_up.T, expert.squares[0].T)
+        return product(expert.operand(exactly(self._x).rounded(expert.on_input)), expert.gate_up.T, expert.squares[0].T)
 
     @cached_property
     def _halves(self) -> list[Interval]:
@@ -94,7 +116,9 @@ class Routed:
     def _unweighted(self) -> Total:
         expert = self._expert
         # A routing weight may be multiplied into the activation, which rounds each element by itself.
-        total = product(self._activation.rounded(not expert.on_input), expert.down.T, expert.squares[1].T)
+        total = product(
+            expert.operand(self._activation.rounded(not expert.on_input)), expert.down.T, expert.squares[1].T
+        )
         return total.shifted(expert.biases[1]) if expert.biases else total
 
     @cached_property

@@ -143,7 +143,7 @@ def test_other_names_types_and_axes_read_the_same(planned, real_run, tmp_path):
 def test_what_is_not_the_real_runs_is_said(planned, real_run):
     (plan,) = planned(Loop, tokens_of(real_run()), tokens=[20])
     assert plan.capture.weights == "seeded" and [case.label for case in plan.modes[0].cases][-1] == "tokens 40 to 47"
-    assert all(words in plan.modes[0].notes[0] for words in ("in 3 calls", "random ones", "E is taken from"))
+    assert all(words in plan.modes[0].notes[0] for words in ("cut into 3 calls", "random ones", "E is taken from"))
 
 
 def changed(name, change):

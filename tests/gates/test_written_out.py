@@ -16,6 +16,7 @@ from epgate.subjects.faults.blocks import PlainBlock
 from epgate.subjects.faults.combines import Combine
 from epgate.subjects.faults.experts_sound import LoopInBF16, LoopOnRanks
 from epgate.subjects.faults.forms_sound import AnyFormInBF16
+from epgate.subjects.faults.quantised_sound import AnyFormat
 from epgate.subjects.faults.routers import PlainRouter
 from epgate.subjects.faults.wgrad import WgradLoop
 from epgate.subjects.protocols import Activation, Geometry
@@ -28,6 +29,7 @@ BATCHES = [
     *((LoopInBF16, {}, values) for values in ("exact", "ordinary", "all bits", "NaN tokens", "NaN experts")),
     (AnyFormInBF16, OPENAI, "exact"),
     (AnyFormInBF16, {"activation": Activation("situ", beta=4.0, linear_beta=25.0)}, "exact"),
+    *((AnyFormat, {"format": name, "hidden": 64, "intermediate": 32}, "exact") for name in ("fp8-block", "nvfp4")),
     (LoopOnRanks, {}, "exact"),
     (RedundantExperts, {}, "exact"),
     (RedundantExperts, {}, "noise"),

@@ -43,7 +43,7 @@ def batch(spec: InputSpec) -> Batch:
     found = read_in(Held(params["files"], own), spec)
     if params.get("seeded") and isinstance(found, ExpertBatch):
         seeded = ordinary_batch(spec, found.routes)
-        return replace(found, experts=seeded.experts, biases=seeded.biases)
+        return replace(found, experts=seeded.experts, biases=seeded.biases, encoding=seeded.encoding)
     return found
 
 

@@ -13,6 +13,8 @@ from epgate.gates.core.chunks import Ints, chunks, moved, rows_a_chunk
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.form import formula, shapes
 from epgate.gates.inputs.rows import Rows, rows_at
+from epgate.gates.quantised.stacks import decoded
+from epgate.oracles.formats import QUANTISED_FORMATS
 from epgate.oracles.interval import Interval
 from epgate.oracles.real_experts import Expert, Routed
 from epgate.oracles.scatter import Addends, Total
@@ -52,13 +54,16 @@ class RealReference:
 
     def expert(self, number: int) -> Expert:
         batch, one = self._batch, np.array([number])
-        weights, biases = batch.experts(one, self._device), batch.biases(one, self._device) if batch.biases else ()
+        format = QUANTISED_FORMATS.get(self._geometry.format)
+        weights = decoded(batch, self._geometry, one, self._device) if format else batch.experts(one, self._device)
+        biases = batch.biases(one, self._device) if batch.biases else ()
         self._tick()  # the oracle's time is not the subject's
         return Expert(
             [weight[0] for weight in weights],
             [bias[0] for bias in biases],
             formula(self._geometry),
             self._geometry.weight_on_input,
+            format,
         )
 
     def add_slots(self, tokens: Ints, sums: dict[str, Addends], of_weights: bool) -> Total | None:

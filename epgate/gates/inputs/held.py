@@ -26,12 +26,15 @@ class Held:
         tensor: Tensor = self._first[name] if name in self._first else self._files[name].get_tensor(name)
         return tensor
 
-    def of_experts(self, name: str, experts: Ints, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    def of_experts(
+        self, name: str, experts: Ints, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         """A new tensor [n, *shape], from the stack `name` or the entries `name.7`. One that is left out is zero."""
-        if name in self:
-            return self[name][torch.from_numpy(experts)].to(device)
-        stack = torch.zeros(len(experts), *shape, dtype=torch.bfloat16, device=device)
+        whole = self[name] if name in self else None  # noqa: SIM401 (not a dict)
+        stack = torch.zeros((len(experts), *shape), dtype=dtype, device=device)
         for at, expert in enumerate(experts.tolist()):
-            if f"{name}.{expert}" in self:
+            if whole is not None:
+                stack[at] = whole[expert]
+            elif f"{name}.{expert}" in self:
                 stack[at] = self[f"{name}.{expert}"]
         return stack

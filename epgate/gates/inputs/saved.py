@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,13 @@ from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.held import Held, Tensors
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.scripted import LAYOUTS, ScriptedBatch
+from epgate.gates.quantised.encoding import Calibrated
+from epgate.gates.quantised.stacks import stack_types, weights_as_given
 from epgate.gates.round_trip import round_trip
 from epgate.gates.router.batch import RouterBatch
 from epgate.gates.wgrad.batch import WgradBatch
 from epgate.oracles.experts import BIASES, EXPERT_WEIGHTS
+from epgate.oracles.formats.layout import Stored
 from epgate.oracles.router import Precision
 from epgate.subjects.drop_in.layout import shapes_of
 from epgate.subjects.protocols import Geometry, RouterForm
@@ -37,7 +41,8 @@ BY_TOKEN = (
     *("expert_outputs", "row_gradients", "logits", "act_rows", "grad_rows", "spoilt"),
 )
 WIRED = ("wired_gate_up", "wired_down")  # the expert weights without those that cancel, for the oracle
-BY_EXPERT = (*EXPERT_WEIGHTS, *BIASES, *WIRED)
+_SCALES = ("s_gate_up", "s_down"), ("g_gate_up", "g_down")
+BY_EXPERT = (*EXPERT_WEIGHTS, *BIASES, *WIRED, *_SCALES[0], *_SCALES[1])
 _GATING = {"w_router": "weight", "router_bias": "bias", "logit_bias": "logit_bias", "expert_scale": "expert_scale"}
 _SHARED = ("shared_gate_up", "shared_down")
 _WHOLE_STACKS = 8 << 20  # bytes
@@ -54,18 +59,20 @@ def layout(tokens: int, geometry: Geometry, params: Params) -> Layout:
     if sort == "router":
         bias: Layout = {"router_bias": ((geometry.experts,), wide)} if geometry.router.bias else {}
         return found | {"logits": ((tokens, geometry.experts), wide), "output_gradient": (slots, narrow)} | bias
+    stacks: Layout = {name: ((geometry.experts, *size), dtype) for name, (size, dtype) in stack_types(geometry).items()}
     if sort == "block":
         found |= {name: (size, wide if name == "router_bias" else narrow) for name, size in shapes_of(geometry).items()}
-        return found | {"x": row, "output_gradient": row}
+        return found | stacks | {"x": row, "output_gradient": row}
     found["expert_ids"], by_slot = (slots, torch.int64), ((*slots, geometry.hidden), narrow)
     if sort == "wgrad":
         return found | {"act_rows": ((*slots, geometry.intermediate), narrow), "grad_rows": by_slot}
     found |= {"weights": (slots, wide), "x": row, "output_gradient": row}
     if sort == "scripted":
         return found | {"expert_outputs": by_slot, "row_gradients": by_slot}
-    stacks: Layout = {name: ((geometry.experts, *shape), narrow) for name, shape in shapes(geometry).items()}
     if params.get("units"):
-        stacks |= {wired: stacks[name] for wired, name in zip(WIRED, EXPERT_WEIGHTS, strict=True)}
+        stacks |= {
+            wired: (shapes_of(geometry)[name], narrow) for wired, name in zip(WIRED, EXPERT_WEIGHTS, strict=True)
+        }
     return found | stacks | {"spoilt": ((tokens,), torch.bool)}
 
 
@@ -84,7 +91,7 @@ def params_of(batch: Batch) -> dict[str, Any]:
             return found | {"batch": "block", "exact_branches": exact}
         case ExpertBatch(wiring=wiring):
             found |= {"units": dict(wiring.units), "inexact": sorted(wiring.inexact)} if wiring else {}
-            return found | {"batch": "experts", "spoilt_experts": batch.spoilt_experts.tolist()}
+            return found | {"batch": "experts", "drift": batch.drift, "spoilt_experts": batch.spoilt_experts.tolist()}
     raise TypeError(f"a {type(batch).__name__} cannot be written out")
 
 
@@ -150,7 +157,8 @@ def _stacks(batch: ExpertBatch, geometry: Geometry, experts: Ints | None) -> dic
     some, found = np.arange(geometry.experts) if experts is None else experts, {}
     if geometry.bias:
         found |= {name: torch.zeros(len(some), *shapes(geometry)[name], dtype=torch.bfloat16) for name in BIASES}
-    sources = {EXPERT_WEIGHTS: batch.experts, BIASES: batch.biases, WIRED: batch.wiring and batch.wiring.weights}
+    found |= weights_as_given(batch, geometry, some, CPU) if len(some) else {}
+    sources = {BIASES: batch.biases, WIRED: batch.wiring and batch.wiring.weights}
     for names, source in sources.items():
         found |= dict(zip(names, source(some, CPU), strict=True)) if source and len(some) else {}
     if experts is None:
@@ -186,7 +194,10 @@ def read_in(held: Held, spec: InputSpec) -> Batch:
         wiring = Wiring(_source(held, geometry, WIRED, EXPERT_WEIGHTS), units, frozenset(params.get("inexact", ())))
     experts = ExpertBatch(
         **common,
-        experts=_source(held, geometry, EXPERT_WEIGHTS, EXPERT_WEIGHTS),
+        experts=_source(held, geometry, EXPERT_WEIGHTS, EXPERT_WEIGHTS),  # in a quantised format, unread
+        # A capture's BF16 weights are quantised as a checkpoint's are.
+        encoding=Calibrated() if params.get("quantise") else partial(_as_stored, held),
+        drift=params.get("drift", 0.0),
         biases=_source(held, geometry, BIASES, BIASES) if geometry.bias else None,
         gated=geometry.activation.gated,
         wiring=wiring,
@@ -198,10 +209,23 @@ def read_in(held: Held, spec: InputSpec) -> Batch:
 
 def _source(held: Held, geometry: Geometry, names: tuple[str, str], like: tuple[str, str]) -> ExpertWeights:
     def source(experts: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
-        first, down = (held.of_experts(names[at], experts, shapes(geometry)[like[at]], device) for at in (0, 1))
+        first, down = (
+            held.of_experts(names[at], experts, shapes(geometry)[like[at]], torch.bfloat16, device) for at in (0, 1)
+        )
         return first, down
 
     return source
+
+
+def _as_stored(
+    held: Held, values: object, geometry: Geometry, some: Ints, device: torch.device
+) -> tuple[Stored, Stored]:
+    stacks = {name: held.of_experts(name, some, *due, device) for name, due in stack_types(geometry).items()}
+    first, down = (
+        Stored(stacks[codes], stacks[scales], stacks.get(more))
+        for codes, scales, more in zip(EXPERT_WEIGHTS, *_SCALES, strict=True)
+    )
+    return first, down
 
 
 def _block(held: Held, spec: InputSpec, common: dict[str, Any], experts: ExpertBatch) -> BlockBatch:
@@ -213,7 +237,14 @@ def _block(held: Held, spec: InputSpec, common: dict[str, Any], experts: ExpertB
             first, down = (held[name].to(device).expand(len(some), -1, -1).clone() for name in _SHARED)
             return first, down
 
-        sizes = {"experts": 1, "top_k": 1, "intermediate": width, "bias": False, "weight_on_input": False}
+        sizes = {
+            "experts": 1,
+            "top_k": 1,
+            "intermediate": width,
+            "bias": False,
+            "weight_on_input": False,
+            "format": "bf16",
+        }
         recipe = RouterForm("topk-sigmoid", renormalise=False)
         gating = Gating(recipe, held["shared_gate"]) if geometry.shared_gate else None
         one = ExpertBatch(**common, experts=weights, gated=experts.gated)

@@ -17,7 +17,7 @@ from epgate.harness.errors import UsageError
 from epgate.harness.inputs.capture_file import CaptureFile
 from epgate.harness.inputs.checkpoint import Checkpoint, find_layer
 from epgate.harness.inputs.files import MIB, reading
-from epgate.harness.inputs.layer_weights import LayerWeights
+from epgate.harness.inputs.layer_weights import LayerWeights, OneExpert
 from epgate.harness.inputs.models import DEFAULT_MODEL, Model, read_model
 from epgate.harness.provenance.digests import digest_of
 from epgate.subjects.protocols import Geometry
@@ -69,11 +69,10 @@ class Capture:
         return self.checkpoint or self.file.path
 
     @cached_property
-    def first_expert(self) -> dict[str, Tensor]:
-        """Empty if there are no weights."""
+    def first_expert(self) -> OneExpert | None:
         weights = self.weights
         with reading(self.origin):
-            return weights.expert(0) if weights.experts and weights.hidden else {}
+            return weights.expert(0) if weights.experts and weights.hidden else None
 
     def sizes(self, with_weights: bool) -> tuple[Geometry, bool]:
         """For all of the tokens. Also whether anything says how many experts there are, or only the ids hint at it."""
@@ -82,7 +81,7 @@ class Capture:
         if (with_weights or not model) and self.first_expert:
             stated[f"the weights of {self.origin}"] = {
                 "E": self.weights.experts,
-                "I": self.first_expert["w_down"].shape[1],
+                "I": self.first_expert.down.shape[1],
             }
         if model:
             stated[f"the model {model.name}"] = dict(zip("HEKI", model.shape, strict=True))
@@ -105,8 +104,9 @@ class Capture:
     def copy_tokens(self, scratch: Path) -> Copied:
         return self._once("tokens", scratch, iter([self.file.by_token]))
 
-    def copy_experts(self, scratch: Path) -> Copied:
-        return self._once("experts", scratch, self._shards())
+    def copy_experts(self, scratch: Path, as_stored: bool) -> Copied:
+        """In their own format, or in BF16."""
+        return self._once(("experts", as_stored), scratch, self._shards(as_stored))
 
     def copy_others(self, scratch: Path, geometry: Geometry, names: tuple[str, ...]) -> Copied:
         """The router's weights, or a shared expert's."""
@@ -125,15 +125,14 @@ class Capture:
     def _only_capture_in(self, folder: Path) -> bool:
         return all(file.resolve() == self.file.path.resolve() for file in folder.glob("*.safetensors*"))
 
-    def _shards(self) -> Iterator[dict[str, Tensor]]:
+    def _shards(self, as_stored: bool) -> Iterator[dict[str, Tensor]]:
         shard: dict[str, Tensor] = {}
-        due = {name: tensor.shape for name, tensor in self.first_expert.items()}
         for number in range(self.weights.experts):
             with reading(self.origin):
                 expert = self.weights.expert(number)
-                if {name: tensor.shape for name, tensor in expert.items()} != due:
-                    raise UsageError(f"the weights of experts 0 and {number} differ in shape")
-            shard |= {f"{name}.{number}": tensor for name, tensor in expert.items()}
+                if self.first_expert and expert.form != self.first_expert.form:
+                    raise UsageError(f"experts 0 and {number} differ in their shapes, format or biases")
+                shard |= {f"{name}.{number}": tensor for name, tensor in expert.tensors(as_stored).items()}
             if sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES or number + 1 == self.weights.experts:
                 yield shard
                 shard = {}
@@ -145,7 +144,8 @@ class Capture:
             for shard in shards:
                 shard = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in shard.items()}
                 digests |= {
-                    name: hashlib.sha256(one.view(torch.uint8).numpy()).hexdigest() for name, one in shard.items()
+                    name: hashlib.sha256(one.reshape(-1).view(torch.uint8).numpy()).hexdigest()
+                    for name, one in shard.items()
                 }
                 files.append(str(scratch / f"capture-{len(self._copies)}-{len(files)}.safetensors"))
                 with _room_in(scratch):

@@ -12,9 +12,9 @@ from torch import Tensor
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import MIB, check_file, reading, shown, whole
-from epgate.harness.inputs.layer_weights import PLAIN_FLOATS
 from epgate.harness.inputs.routing_file import X
 from epgate.harness.inputs.routing_forms import IDS
+from epgate.harness.inputs.stored_weights import PLAIN_FLOATS
 from epgate.harness.inputs.tensor_files import MAX_VALUES, parsing, unpickled
 from epgate.harness.provenance.digests import sha256_of
 

@@ -1,7 +1,9 @@
 """One MoE layer's weights among named tensors, in whichever family's names and layout, as a subject takes them."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -9,10 +11,9 @@ from torch import Tensor
 
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import shown
+from epgate.harness.inputs.stored_weights import PLAIN_FLOATS, Weight, in_halves, quantised
 from epgate.subjects.drop_in.layout import shapes_of
 from epgate.subjects.protocols import Geometry
-
-PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _OWN = "w_gate_up", "w_down"
 # The first and second weight of all the experts together. The first may have no gate.
@@ -21,6 +22,7 @@ _STACKS = (
     ("w13", "w2"),
     ("w1", "w2"),
     ("experts.w13_weight", "experts.w2_weight"),
+    ("experts.gate_up_proj_blocks", "experts.down_proj_blocks"),
     ("input_linear.weight", "output_linear.weight"),
     *(
         (f"{module}{first}", f"{module}down_proj")
@@ -29,6 +31,7 @@ _STACKS = (
     ),
 )
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # of one expert
+_IRREGULAR = ("zero_point", "g_idx")  # asymmetric or reordered integers
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 _OF_THE_ROUTER = {
     "w_router": ("gate.weight", "router.weight", "router.proj.weight", "router.layer.weight"),
@@ -55,6 +58,39 @@ class Named(Protocol):
         """The tensor, or its entry `at`."""
 
 
+@dataclass(frozen=True)
+class OneExpert:
+    gate_up: Weight  # [2I,H], gate first, or [I,H]
+    down: Weight
+    biases: dict[str, Tensor]  # both, or none
+
+    @property
+    def format(self) -> str:
+        return self.down.format if self.down.format == self.gate_up.format else "bf16"
+
+    @property
+    def gated(self) -> bool:
+        return self.gate_up.shape[0] > self.down.shape[1]
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        return self.gate_up.shape, self.down.shape, self.format, bool(self.biases)
+
+    def tensors(self, as_stored: bool) -> dict[str, Tensor]:
+        """Under a subject's names: in its own format, or in BF16."""
+        found = dict(self.biases)
+        for name, weight, parts in (("gate_up", self.gate_up, (1 + self.gated,)), ("down", self.down, ())):
+            if not as_stored or weight.scales is None:
+                found[f"w_{name}"] = weight.values()
+                continue
+            found |= {f"w_{name}": weight.codes, f"s_{name}": weight.scales}
+            if (factors := weight.global_scales) is not None:
+                if factors.numel() > math.prod(parts):
+                    raise UsageError(f"w_{name} has {factors.numel()} global scales")
+                found[f"g_{name}"] = factors.flatten().expand(math.prod(parts)).reshape(parts)
+        return found
+
+
 class LayerWeights:
     """The tensors whose names start with `prefix`, for tokens that are `hidden` wide."""
 
@@ -63,27 +99,24 @@ class LayerWeights:
         self._names = {name.removeprefix(prefix) for name in source.names() if name.startswith(prefix)}
         self._stacks = next((pair for pair in _STACKS if self._names.issuperset(pair)), None)
         numbers = {int(found[1]) for name in self._names if (found := re.match(r"experts\.(\d{1,6})\.", name))}
-        self.experts = self._shape(self._stacks[1], 3)[0] if self._stacks else max(numbers, default=-1) + 1
+        self.experts = self._count(self._stacks[1]) if self._stacks else max(numbers, default=-1) + 1
         self.narrowed: set[torch.dtype] = set()  # the types that were rounded to BF16
         if not self.experts and (lone := sorted(self._names & {name for pair in _STACKS for name in pair})):
             raise UsageError(f"it holds {shown(lone[0])} without the experts' other weight; give w_gate_up and w_down")
         if not self.experts and (other := sorted(filter(EXPERT_NAME.match, self._names))):
             raise UsageError(f"epgate does not know the layout of {shown(prefix + other[0])}")
 
-    def expert(self, number: int) -> dict[str, Tensor]:
-        """`w_gate_up` [2I,H] or [I,H], `w_down` [H,I], and both biases or none, in BF16."""
+    def expert(self, number: int) -> OneExpert:
         found = self._from_stacks(self._stacks, number) if self._stacks else self._one(f"experts.{number}")
-        first, down = found["w_gate_up"].shape, found["w_down"].shape
-        if not (len(first) == len(down) == 2 and down[0] == first[1] == self.hidden and first[0] in _rows(down[1])):
+        first, down = found.gate_up.shape, found.down.shape
+        if not self._fits(first, down):
             raise UsageError(
                 f"expert {number}'s weights are {list(first)} and {list(down)}, but for x of width H = {self.hidden} "
                 "they must be [2I,H], gate first, and [H,I]"
             )
-        for name, size in (("b_gate_up", first[0]), ("b_down", down[0])):
-            if name in found and found[name].shape != (size,):
-                raise UsageError(f"expert {number}'s {name} is {list(found[name].shape)}, and must be [{size}]")
-        if len(found) == 3:
-            raise UsageError(f"expert {number} has one bias; give both b_gate_up and b_down, or neither")
+        for name, size in (("b_gate_up", first[0]), ("b_down", down[0])) if found.biases else ():
+            if name not in found.biases or found.biases[name].shape != (size,):
+                raise UsageError(f"expert {number} has a bias, so it needs a {name} of shape [{size}]")
         return found
 
     def others(self, geometry: Geometry, names: Iterable[str]) -> dict[str, Tensor]:
@@ -94,7 +127,7 @@ class LayerWeights:
             if held := next((alias for alias in aliases if alias in self._names), None):
                 found[name] = self._read(held, wide=name == "router_bias")
             elif name in ("shared_gate_up", "shared_down") and (module := self._shared()):
-                found[name] = self._one(module)[name.replace("shared", "w")]
+                found[name] = self._one(module).tensors(as_stored=False)[name.replace("shared", "w")]
             else:
                 raise UsageError(f"the model's layer has a {name}, and there is no tensor {' or '.join(aliases[:2])}")
             if found[name].shape != (due := shapes_of(geometry)[name]):
@@ -104,62 +137,81 @@ class LayerWeights:
     def _shared(self) -> str | None:
         return next((module for module in _SHARED if any(name.startswith(f"{module}.") for name in self._names)), None)
 
-    def _from_stacks(self, names: tuple[str, str], number: int) -> dict[str, Tensor]:
-        if self._shape(names[0], 3)[0] != self.experts:
-            raise UsageError(f"{names[0]} and {names[1]} differ in their number of experts")
-        first, down = (self._read(name, number) for name in names)
+    def _fits(self, first: tuple[int, int], down: tuple[int, int]) -> bool:
+        return down[0] == first[1] == self.hidden and first[0] in (down[1], 2 * down[1])
+
+    def _from_stacks(self, names: tuple[str, str], number: int) -> OneExpert:
+        first, down = (self._weight(name, number) for name in names)
         # gpt-oss and Llama 4 store both transposed. Unless H = I and there is no gate, only one reading fits.
-        fits = down.shape[0] == first.shape[1] == self.hidden and first.shape[0] in _rows(down.shape[1])
-        if "_proj" in names[0] and not fits and first.shape[0] == down.shape[1] == self.hidden:
-            first, down = first.T, down.T
-        found = {"w_gate_up": first, "w_down": down}
-        for name, own in zip(("b_gate_up", "b_down"), names, strict=True):
-            if held := next((held for held in (name, f"{own}_bias") if held in self._names), None):
-                if self._shape(held, 2)[0] != self.experts:
-                    raise UsageError(f"{held} and {own} differ in their number of experts")
-                found[name] = self._read(held, number)
-        if names[0].endswith("gate_up_proj") and f"{names[0]}_bias" in self._names:
+        may_turn = names[0].endswith("_proj") and first.format == down.format == "bf16"
+        if may_turn and not self._fits(first.shape, down.shape) and self._fits(first.shape[::-1], down.shape[::-1]):
+            first, down = Weight("bf16", first.codes.T), Weight("bf16", down.codes.T)
+        biases, theirs = {}, [f"{name.removesuffix('_blocks')}_bias" for name in names]
+        for aliases in zip(("b_gate_up", "b_down"), theirs, strict=True):
+            if held := self._first_of(*aliases):
+                biases[aliases[0]] = self._read(held, number)
+        if theirs[0].endswith("gate_up_proj_bias") and theirs[0] in self._names:
             # gpt-oss, the one family with biases, interleaves gate and up.
-            found |= {name: torch.cat([found[name][0::2], found[name][1::2]]) for name in ("w_gate_up", "b_gate_up")}
-        return found
+            first, biases["b_gate_up"] = first.in_halves(), in_halves(biases["b_gate_up"].flatten())
+        return OneExpert(first, down, biases)
 
-    def _one(self, module: str) -> dict[str, Tensor]:
+    def _one(self, module: str) -> OneExpert:
         """From a module with a linear layer for each projection."""
-        parts = next((parts for parts in _PROJECTIONS if f"{module}.{parts[2]}.weight" in self._names), None)
-        gated = parts and any(name.startswith(f"{module}.{parts[0]}.") for name in self._names)
-        if parts is None or f"{module}.{parts[1]}.weight" not in self._names:
-            held = sorted(self._prefix + name for name in self._names if name.startswith(f"{module}."))
+        held = sorted(name.removeprefix(f"{module}.") for name in self._names if name.startswith(f"{module}."))
+        layers = {name.partition(".")[0] for name in held}
+        known = next((parts for parts in _PROJECTIONS if layers.issuperset(parts[1:])), ())
+        parts = [f"{module}.{part}" for part in known if part in layers]
+        names = [self._first_of(f"{part}.weight", f"{part}.weight_packed") for part in parts]
+        if not (names and all(names)) or any(name.endswith(_IRREGULAR) for name in held):
             raise UsageError(
-                f"the weights of {shown(self._prefix + module)} are missing" + f": {shown(held)}" * bool(held)
+                f"{shown(self._prefix + module)} has no weights in a form that epgate knows: {shown(held)}"
             )
-        found = {}
-        for kind, letter in (("weight", "w"), ("bias", "b")):
-            names = [f"{module}.{part}.{kind}" for part in parts[not gated :]]
-            if self._names.issuperset(names):
-                *first, found[f"{letter}_down"] = map(self._read, names)
-                if first[0].shape != first[-1].shape or not first[0].dim():
-                    raise UsageError(f"the gate and up of {shown(self._prefix + module)} differ in shape")
-                found[f"{letter}_gate_up"] = torch.cat(first)
-            elif kind == "weight" or not self._names.isdisjoint(names):
-                raise UsageError(f"{shown(self._prefix + min(set(names) - self._names))} is missing")
-        return found
+        *first, down = (self._weight(name) for name in filter(None, names))
+        if first[0].shape != first[-1].shape:
+            raise UsageError(f"the gate and up of {shown(self._prefix + module)} differ in shape")
+        biases = [self._read(f"{part}.bias").flatten() for part in parts if f"{part}.bias" in self._names]
+        named = {"b_gate_up": torch.cat(biases[:-1] or biases), "b_down": biases[-1]} if biases else {}
+        if len(biases) not in (0, len(parts)):
+            raise UsageError(f"only some projections of {shown(self._prefix + module)} have a bias")
+        return OneExpert(first[0].above(first[1]) if len(first) > 1 else first[0], down, named)
 
-    def _shape(self, name: str, axes: int) -> Sequence[int]:
-        if len(shape := self._source.shape(self._prefix + name)) != axes or 0 in shape:
-            raise UsageError(f"{name} is {list(shape)}, and must have {axes} axes, the experts first")
-        return shape
+    def _first_of(self, *names: str) -> str | None:
+        return next((name for name in names if name in self._names), None)
+
+    def _weight(self, name: str, at: int | None = None) -> Weight:
+        stem, own = re.sub("_(packed|blocks)$", "", name), name.removeprefix("w_")
+        ends = ("_scale_inv", "_scale", "_scales")
+        scales = self._first_of(
+            f"s_{own}", *(stem + end for end in ends), re.sub(r"(\.weight)?$", ".scale", stem, count=1)
+        )
+        if (codes := self._raw(name, at)).dtype in PLAIN_FLOATS and not scales:
+            if codes.dim() != 2:
+                raise UsageError(f"one expert's {name} is {list(codes.shape)}, and must have two axes")
+            return Weight("bf16", self._read(name, at))
+        if not scales:
+            raise UsageError(f"{name} is {codes.dtype}, and its scales are missing")
+        factor = None
+        if held := self._first_of(f"g_{own}", f"{stem}_scale_2", f"{stem}_global_scale"):
+            # compressed-tensors' divides, and ModelOpt's multiplies.
+            factor = self._raw(held, at).float() ** (-1 if held.endswith("_global_scale") else 1)
+        return quantised(name, codes, self._raw(scales, at), factor)
+
+    def _count(self, name: str) -> int:
+        if not (shape := self._source.shape(self._prefix + name)) or 0 in shape:
+            raise UsageError(f"{name} is {list(shape)}, and its first axis must be the experts")
+        return shape[0]
+
+    def _raw(self, name: str, at: int | None) -> Tensor:
+        if at is not None and self._stacks and self._count(name) != self.experts:
+            raise UsageError(f"{name} and {self._stacks[1]} differ in their number of experts")
+        return self._source.read(self._prefix + name, at)
 
     def _read(self, name: str, at: int | None = None, wide: bool = False) -> Tensor:
-        tensor = self._source.read(self._prefix + name, at)
-        if tensor.dtype not in PLAIN_FLOATS:
-            raise UsageError(f"{name} is {tensor.dtype}; quantised weights must first be turned into BF16")
+        if (tensor := self._raw(name, at)).dtype not in PLAIN_FLOATS:
+            raise UsageError(f"{name} is {tensor.dtype}, and must be BF16, FP16 or FP32")
         if not wide and tensor.dtype != torch.bfloat16:
             self.narrowed.add(tensor.dtype)
         tensor = tensor.float() if wide else tensor.bfloat16()
         if not tensor.isfinite().all():
             raise UsageError(f"{name} holds NaN or infinity" + f" for expert {at}" * (at is not None))
         return tensor
-
-
-def _rows(intermediate: int) -> tuple[int, int]:
-    return intermediate, 2 * intermediate

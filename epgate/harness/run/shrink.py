@@ -24,7 +24,13 @@ _QUICK_BYTES = 8 << 20  # above this, a case is first tried at fewer ranks and t
 _SUMS = ("transport", "combine")
 # Their cases are the driver's batch for the case's values, sent once or several times.
 _OF_ONE_BATCH = ("forward", "choice", "gradients", "accumulation", "plan", "slots")
-_OF_THE_RUN = ("files", "span", "slot", "seeded")  # a capture's parameters, which its saved case does without
+_OF_THE_RUN = (
+    "files",
+    "span",
+    "slot",
+    "seeded",
+    "quantise",
+)  # a capture's parameters, which its saved case does without
 
 
 class NotSaved(Exception):
@@ -67,13 +73,13 @@ def _is_writable(failure: FailedCase, declared: Declaration) -> bool:
     params, has_batch = failure.case.params, hasattr(importlib.import_module(failure.mode.module), "batch")
     if declared.kind in _SUMS:
         return has_batch
-    plain = not params.keys() & {"script", "may_refuse"} and failure.case.geometry.format == "bf16"
+    plain = not params.keys() & {"script", "may_refuse"}
     return plain and (has_batch or failure.mode.gate.name in _OF_ONE_BATCH) and params.get("inputs") != "activation"
 
 
 def _batch(failure: FailedCase, header: Header, declared: Declaration) -> Batch:
     make = getattr(importlib.import_module(failure.mode.module), "batch", batch_of)
-    return make(InputSpec(header.case, header.world, header.seed, declared))
+    return make(InputSpec(header.case, header.world, header.seed, declared.in_format(header.case.geometry.format)))
 
 
 def _bytes(failure: FailedCase, header: Header, declared: Declaration) -> int:
