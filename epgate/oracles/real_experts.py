@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from epgate.oracles.activations.formula import Formula, Function
+from epgate.oracles.activations.formula import Curve, Formula
 from epgate.oracles.bounds import BF16
 from epgate.oracles.experts import OUT
 from epgate.oracles.formats.layout import Format
 from epgate.oracles.interval import Interval
 from epgate.oracles.quantised import E4M3_STEP, LEAST_AMAX
-from epgate.oracles.scatter import REACH, Total, exactly, product, row_sums
+from epgate.oracles.scatter import REACH, Term, Total, product, row_sums
 
 _LEAST_STEP = 2.0**-16  # between E4M3's subnormal numbers, as a share of the largest value that has the same scale
 
@@ -37,15 +37,16 @@ class Expert:
     def squares(self) -> tuple[Tensor, Tensor]:
         return self.gate_up**2, self.down**2
 
-    def operand(self, values: Interval) -> Interval:
+    def operand(self, values: Term) -> Term:
         """A GEMM's input, with what a quantised format adds to the error of each term."""
         if self.format is None:
             return values
         values = values.rounded(2)  # a weight's scale may be narrowed, and so may its product with the code
         if self.format.activation_group is None:
             return values
-        amax = values.value.abs().amax(dim=1, keepdim=True).clamp(min=LEAST_AMAX)
-        return values.rounded(1, values.largest * E4M3_STEP / 2 + amax * _LEAST_STEP)
+        sizes = values.value.abs()
+        least_step = sizes.amax(dim=1, keepdim=True).clamp(min=LEAST_AMAX) * _LEAST_STEP
+        return values.blurred(torch.maximum(sizes * E4M3_STEP / 2, least_step)).rounded()
 
     def output(self, x: Tensor, share: Tensor) -> Tensor:
         """The value alone, for rows [n,H] and their routing weights [n,1]."""
@@ -77,39 +78,41 @@ class Routed:
         else:
             total, columns = row_sums(self._d_activation * self._activation), self._unweighted.value * self._grad
             if expert.biases:
-                total += product(exactly(self._grad), expert.biases[1][:, None])
-        return replace(total, scatter=total.scatter + row_sums(exactly(columns).rounded(2)).scatter).rounded()
+                total += product(Term.exactly(self._grad), expert.biases[1][:, None])
+        return replace(total, scatter=total.scatter + row_sums(Term.exactly(columns).rounded(2)).scatter).rounded()
 
     def by_expert(self, name: str, rows: int) -> Total:
         """These rows' part of the gradient of a weight or a bias, of an expert that has so many `rows` in all."""
         on_input, ones = self._expert.on_input, torch.ones_like(self._x[:, :1])
-        share = exactly(ones) if on_input and name != "w_gate_up" else self._share
+        share = Term.exactly(ones) if on_input and name != "w_gate_up" else Term(self._share.value, self._share.slack)
         if name == "w_down":
-            total = product(_transposed((self._activation * share).rounded()), self._grad, running=rows)
+            total = product((self._activation * share).rounded().T, self._grad, running=rows)
             return Total(*(part.T for part in total.parts))
-        terms = (exactly(self._grad) if name == "b_down" else self._d_first) * share
-        total = product(_transposed(terms), self._x if name == "w_gate_up" else ones, running=rows)
+        terms = (Term.exactly(self._grad) if name == "b_down" else self._d_first) * share
+        total = product(terms.T, self._x if name == "w_gate_up" else ones, running=rows)
         return total if name == "w_gate_up" else Total(*(part[:, 0] for part in total.parts))
 
     @cached_property
     def _projected(self) -> Total:
         expert = self._expert
-        return product(expert.operand(exactly(self._x).rounded(expert.on_input)), expert.gate_up.T, expert.squares[0].T)
+        return product(
+            expert.operand(Term.exactly(self._x).rounded(expert.on_input)), expert.gate_up.T, expert.squares[0].T
+        )
 
     @cached_property
-    def _halves(self) -> list[Interval]:
+    def _halves(self) -> list[Term]:
         expert = self._expert
         first = self._projected.times(self._share) if expert.on_input else self._projected
         term, count = (first.shifted(expert.biases[0]) if expert.biases else first).as_term, 1 + bool(expert.formula.up)
-        return [Interval(*pair) for pair in zip(term.value.chunk(count, 1), term.slack.chunk(count, 1), strict=True)]
+        return [Term(*pair) for pair in zip(term.value.chunk(count, 1), term.spread.chunk(count, 1), strict=True)]
 
     @cached_property
-    def _values(self) -> list[Interval]:
+    def _values(self) -> list[Term]:
         curves = filter(None, (self._expert.formula.gate, self._expert.formula.up))
-        return [_through(curve.value, half) for curve, half in zip(curves, self._halves, strict=True)]
+        return [_through(curve, half) for curve, half in zip(curves, self._halves, strict=True)]
 
     @cached_property
-    def _activation(self) -> Interval:
+    def _activation(self) -> Term:
         return self._values[0] * self._values[1] if self._expert.formula.up else self._values[0]
 
     @cached_property
@@ -122,19 +125,19 @@ class Routed:
         return total.shifted(expert.biases[1]) if expert.biases else total
 
     @cached_property
-    def _d_activation(self) -> Interval:
+    def _d_activation(self) -> Term:
         """Without the routing weight, like all the gradients below."""
         expert = self._expert
-        return product(exactly(self._grad).rounded(not expert.on_input), expert.down, expert.squares[1]).as_term
+        return product(Term.exactly(self._grad).rounded(not expert.on_input), expert.down, expert.squares[1]).as_term
 
     @cached_property
-    def _d_first(self) -> Interval:
+    def _d_first(self) -> Term:
         gate, up = self._expert.formula.gate, self._expert.formula.up
-        slopes = [_through(gate.slope, self._halves[0])]
+        slopes = [_through(gate, self._halves[0], slope=True)]
         if up:
-            slopes = [slopes[0] * self._values[1], self._values[0] * _through(up.slope, self._halves[1])]
+            slopes = [slopes[0] * self._values[1], self._values[0] * _through(up, self._halves[1], slope=True)]
         parts = [(self._d_activation * slope).rounded() for slope in slopes]
-        return Interval(torch.cat([part.value for part in parts], 1), torch.cat([part.slack for part in parts], 1))
+        return Term(torch.cat([part.value for part in parts], 1), torch.cat([part.spread for part in parts], 1))
 
     @cached_property
     def _d_input(self) -> Total:
@@ -145,11 +148,16 @@ class Routed:
         return replace(total, firm=total.firm + BF16 * (gate.abs() + (total.value - gate).abs()))
 
 
-def _through(function: Function, argument: Interval) -> Interval:
-    """Where the argument's whole reach may carry it over a clamp or through zero, that counts in full."""
-    near, far = function(argument), function(Interval(argument.value, REACH * argument.slack)).slack
-    return Interval(near.value, torch.where(far >= near.value.abs(), far, torch.maximum(near.slack, far / REACH)))
-
-
-def _transposed(values: Interval) -> Interval:
-    return Interval(values.value.T, values.slack.T)
+def _through(curve: Curve, argument: Term, slope: bool = False) -> Term:
+    """A curve's value or slope, with its own roundings and what it makes of its argument's."""
+    function, at, reach = curve.slope if slope else curve.value, argument.value, REACH * argument.spread
+    own = function(Interval(at, torch.zeros_like(at)))
+    moved = (
+        torch.maximum(*((function(Interval(at + sign * reach)).value - own.value).abs() for sign in (1, -1))) / REACH
+    )
+    if slope and curve.kinks:
+        # A jump is all or nothing, and so counts in full wherever the argument may reach it.
+        far = function(Interval(at, reach)).slack
+        near = (at if len(curve.kinks) == 1 else at.abs()) + reach > max(curve.kinks) / 2
+        moved = far.where(near & (far >= own.value.abs()), moved)
+    return Term(own.value, own.slack).blurred(moved)

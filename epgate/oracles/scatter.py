@@ -21,6 +21,32 @@ _FLUSHED = 2.0**-110  # what a sum of 65,536 terms loses if every FP32 subnormal
 
 
 @dataclass(frozen=True)
+class Term:
+    """Factors of a sum's terms in FP64, each with the root of the sum of its errors' squared bounds."""
+
+    value: Tensor
+    spread: Tensor
+
+    @classmethod
+    def exactly(cls, value: Tensor) -> "Term":
+        return cls(value, torch.zeros_like(value))
+
+    @property
+    def T(self) -> "Term":
+        return Term(self.value.T, self.spread.T)
+
+    def blurred(self, bound: Tensor) -> "Term":
+        return Term(self.value, torch.hypot(self.spread, bound))
+
+    def rounded(self, times: int = 1) -> "Term":
+        return self.blurred(math.sqrt(times) * BF16 * self.value) if times else self
+
+    def __mul__(self, other: "Term") -> "Term":
+        spread = torch.hypot(self.spread * (other.value.abs() + other.spread), self.value * other.spread)
+        return Term(self.value * other.value, spread).rounded()
+
+
+@dataclass(frozen=True)
 class Total:
     """A sum in FP64, and three parts of its error."""
 
@@ -42,9 +68,9 @@ class Total:
         return torch.maximum(REACH * self.scatter.sqrt(), self.drift) + self.firm + _FLUSHED * (self.scatter > 0)
 
     @property
-    def as_term(self) -> Interval:
+    def as_term(self) -> Term:
         """As a factor of the terms of a later sum, which applies the reach."""
-        return Interval(self.value, torch.maximum(self.scatter.sqrt(), self.drift) + self.firm)
+        return Term(self.value, torch.maximum(self.scatter.sqrt(), self.drift)).blurred(self.firm)
 
     def __add__(self, other: "Total") -> "Total":
         return Total(*(mine + theirs for mine, theirs in zip(self.parts, other.parts, strict=True)))
@@ -62,23 +88,19 @@ class Total:
         return Total(self.value * factor.value, self.scatter * most**2, self.drift * most, firm).rounded()
 
 
-def exactly(value: Tensor) -> Interval:
-    return Interval(value, torch.zeros_like(value))
-
-
-def product(left: Interval, right: Tensor, squares: Tensor | None = None, running: int = 0) -> Total:
+def product(left: Term, right: Tensor, squares: Tensor | None = None, running: int = 0) -> Total:
     """[n,L] times [L,m], summed in FP32 or better. Each product and the result may be rounded to BF16.
 
     `squares` are those of `right`. With `running`, it is part of a sum of so many terms that may be kept in BF16.
     """
     own = (1 + running) * BF16**2 + (2 * FP32 * len(right)) ** 2  # a truncation costs two roundings
     value = left.value @ right
-    scatter = (left.slack**2 + own * left.value**2) @ (right**2 if squares is None else squares)
-    drift = ((left.slack * left.value.sign()) @ right).abs()
+    scatter = (left.spread**2 + own * left.value**2) @ (right**2 if squares is None else squares)
+    drift = ((left.spread * left.value.sign()) @ right).abs()
     return Total(value, scatter + running * (BF16 * value) ** 2, drift, BF16 * value.abs())
 
 
-def row_sums(terms: Interval) -> Total:
+def row_sums(terms: Term) -> Total:
     return product(terms, terms.value.new_ones(terms.value.shape[1], 1))
 
 

@@ -129,6 +129,12 @@ def test_a_block_may_settle_a_tie_either_way_and_is_still_judged(judged, real_ru
     assert judged(choosing(5), tensors, model=model, gates=["forward"])
 
 
+def test_a_tie_between_experts_whose_outputs_cannot_be_told_apart_is_no_failure(judged, real_run, config):
+    model, notes = config("nemotron_h", 16, 4, 2, 2, mlp_hidden_act="relu2"), []
+    assert not judged(PlainBlock, real_run(model, 500, seed=6), notes, model=model, gates=["forward"])
+    assert "of 500 tokens are not judged" in notes[0]
+
+
 def test_a_transport_that_spoils_large_values_fails(judged, real_run):
     class ThroughFP16(Transport):
         def dispatch(self, x, expert_ids, weights):

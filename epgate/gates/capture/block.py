@@ -16,11 +16,14 @@ from epgate.gates.core.chunks import Ints, moved
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance
 from epgate.gates.inputs import rows
+from epgate.gates.quantised.stacks import quantises_activations
 from epgate.oracles.bounds import growth
 from epgate.oracles.experts import BY_EXPERT, OUT
 from epgate.oracles.interval import Interval
-from epgate.oracles.scatter import Addends, Total, exactly, product
+from epgate.oracles.quantised import E4M3_STEP
+from epgate.oracles.scatter import Addends, Term, Total, product
 
+_STEPS = 8  # BF16 roundings from a token to its output, as they add up at random
 _PRODUCT = 3  # BF16 roundings in a product with the logits' gradient: that gradient, each term, and the result
 
 
@@ -39,7 +42,8 @@ class _RealBranch:
 
     def reference(self, batch: BlockBatch) -> RealReference:
         """For the ids as they are now."""
-        shares, routing = exactly(torch.ones(self.ids.shape, dtype=torch.float64)), self.routing
+        ones, routing = torch.ones(self.ids.shape, dtype=torch.float64), self.routing
+        shares = Interval(ones, 0 * ones)
         for tokens in self._parts if routing else ():
             found = routing.shares(tokens, moved(self.ids[tokens], self._device))  # type: ignore[union-attr]
             shares.value[tokens], shares.slack[tokens] = found.value.cpu(), found.slack.cpu()
@@ -52,11 +56,11 @@ class _RealBranch:
         grad, scales, due = of_weights.rounded(), routing.scales(ids), router.weights(ids)
         exact, slack = router.gradient(ids, grad.value * scales, grad.slack * abs(scales))
         slack = (slack + (exact.abs() + slack) * growth(bf16=_PRODUCT)).nan_to_num(0.0)
-        of_scale = grad.as_term * Interval(due.exact, due.reach)
-        spread = (torch.zeros_like(exact).scatter_(1, ids, part).T for part in (of_scale.value, of_scale.slack))
-        logits, ones = Interval(exact.T, slack.T), torch.ones_like(exact[:, :1])
+        of_scale = grad.as_term * Term(due.exact, due.reach)
+        spread = (torch.zeros_like(exact).scatter_(1, ids, part).T for part in (of_scale.value, of_scale.spread))
+        logits, ones = Term(exact, slack).T, torch.ones_like(exact[:, :1])
         pairs = {"weight": (logits, routing.x(tokens)), "logit_bias": (logits, ones)}
-        for field, (left, right) in (pairs | {"expert_scale": (Interval(*spread), ones)}).items():
+        for field, (left, right) in (pairs | {"expert_scale": (Term(*spread), ones)}).items():
             total = product(left, right, running=int(np.bincount(self.ids.ravel()).max()))
             self.of_gating[field] = self.of_gating[field] + total if field in self.of_gating else total
         return Total.within(exact @ routing.weight, slack @ routing.weight.abs())
@@ -99,12 +103,13 @@ class CapturedBlockCall(BlockCall):
         routed, routing, hidden = self._of_routed, self._of_routed.routing, self.geometry.hidden
         judged, experts = routed.certain & self._finite, routed.reference(self.batch)
         shared = self._of_shared and self._of_shared.reference(self.batch)
+        noise = growth(bf16=_STEPS) + E4M3_STEP * quantises_activations(self.geometry)
         for tokens in token_chunks(np.flatnonzero(self._finite & ~judged), hidden, self.device) if routing else ():
             rest = {OUT: Addends(len(tokens), hidden, self.device)}
             if shared:
                 shared.add_slots(tokens, rest, False)
-            out = self.out.detach()[moved(tokens, self.device)].double() - rest[OUT].total().value
-            ids, readable = routing.read_from(out, tokens, experts.expert)  # type: ignore[union-attr]
+            out = self.out.detach()[moved(tokens, self.device)].double()
+            ids, readable = routing.read_from(out, rest[OUT].total().value, tokens, experts.expert, noise)  # type: ignore[union-attr]
             routed.ids[tokens], judged[tokens] = ids.cpu().numpy(), readable.cpu().numpy()
         return judged
 

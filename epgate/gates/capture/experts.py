@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from epgate.gates.capture.reference import RealReference, bounded, finite_tokens, token_chunks
@@ -10,7 +11,8 @@ from epgate.gates.core.check import Checker, NotMeasured, axes
 from epgate.gates.core.chunks import Ints, moved
 from epgate.gates.experts.call import ExpertCall
 from epgate.oracles.experts import BY_EXPERT, OUT
-from epgate.oracles.scatter import Addends, Total, exactly
+from epgate.oracles.interval import Interval
+from epgate.oracles.scatter import Addends, Total
 
 _WHAT = {OUT: "the output", "x": "the gradient of x", "weights": "the gradient of the routing weights"}
 NOT_FINITE = "tokens that hold NaN or infinity are not judged, nor the weight gradients that they reach"
@@ -26,7 +28,7 @@ class CapturedExpertCall(ExpertCall):
             raise NotMeasured("every token holds NaN or infinity")
         if not finite.all():
             self.context.notes.add(NOT_FINITE)
-        shares = exactly(batch.weights.double())
+        shares = Interval(batch.weights.double(), torch.zeros(ids.shape, dtype=torch.float64))
         reference = RealReference(batch, self.geometry, ids, shares, self.device, self.context.tick)
         for tokens in token_chunks(self.tokens[finite[self.span]], hidden, self.device):
             sums = {name: Addends(len(tokens), hidden, self.device) for name in (OUT, "x") if name in self.results}

@@ -1,5 +1,6 @@
 """A block's routing of real tokens, many of which lie so near a tie that either choice is sound."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +17,7 @@ from epgate.oracles.router import Router
 from epgate.oracles.scatter import REACH
 
 _MOST_RIVALS = 24  # for a token, beyond K
+_RIDGE = 2.0**-30  # keeps the fit finite for outputs that are parallel or zero
 _OUTPUTS_AT_ONCE = 2**25  # elements
 
 
@@ -46,32 +48,42 @@ class RealRouting:
         due, scales = self.router(tokens).weights(ids), self.scales(ids)
         return Interval(due.exact * scales, due.reach * abs(scales)).rounded(self.gating.expert_scale is not None)
 
-    def read_from(self, out: Tensor, tokens: Ints, expert: Callable[[int], Expert]) -> tuple[Tensor, Tensor]:
-        """The valid choice [n,K] that the routed part `out` [n,H] shows, and for which tokens it can show one.
+    def read_from(
+        self, out: Tensor, shared: Tensor, tokens: Ints, expert: Callable[[int], Expert], noise: float
+    ) -> tuple[Tensor, Tensor]:
+        """The valid choice [n,K] that `out` [n,H] shows beside its `shared` part, and for which tokens it can show one.
 
-        Real experts' outputs are far from parallel, so a least-squares fit finds the weight of each contender. Where
-        it finds no valid choice, the oracle's own stands, and the comparison fails.
+        Real experts' outputs are far from parallel, so a least-squares fit finds how much of each contender's there
+        is. Where it finds no valid choice, the oracle's own stands, and the comparison fails. `noise` is a sound
+        output's relative error. Whether a token can be read does not depend on `out`.
         """
         router, top_k, hidden = self.router(tokens), self._top_k, out.shape[1]
         contenders, ids = router.contenders(top_k), router.choice(top_k)
-        readable = contenders.sum(dim=1) <= min(top_k + _MOST_RIVALS, hidden // 2)
+        readable, seen = contenders.sum(dim=1) <= top_k + _MOST_RIVALS, ids.clone()
         at = readable.nonzero().flatten()
         width = int(contenders[at].sum(dim=1).max()) if len(at) else 1
-        seen = ids.clone()
         for part in at.split(max(1, _OUTPUTS_AT_ONCE // (width * hidden))) if len(at) else ():
-            some = tokens[part.cpu().numpy()]
             real, rivals = contenders[part].byte().topk(width, dim=1)
-            x, shares = self.x(some), self.router(some).weights(rivals).exact
-            outputs = x.new_zeros(len(part), width, hidden)
-            for number in rivals[real > 0].unique().tolist():
-                token, place = ((rivals == number) & (real > 0)).nonzero(as_tuple=True)
-                outputs[token, place] = expert(number).output(x[token], shares[token, place, None])
-            lengths = outputs.norm(dim=2, keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
-            outputs /= lengths
-            fit = torch.linalg.pinv(outputs @ outputs.mT, hermitian=True) @ outputs @ out[part, :, None]
-            sizes = (fit / lengths)[:, :, 0].abs().nan_to_num(0.0).masked_fill(real == 0, -1.0)
-            seen[part] = rivals.gather(1, sizes.topk(top_k, dim=1).indices)
+            outputs = self._outputs(tokens[part.cpu().numpy()], rivals, real > 0, expert)
+            lengths = outputs.norm(dim=2)
+            outputs /= lengths.clamp(min=torch.finfo(torch.float64).tiny)[:, :, None]
+            inverse = torch.linalg.inv(outputs @ outputs.mT + _RIDGE * torch.eye(width, device=out.device))
+            fit = (inverse @ outputs @ (out[part] - shared[part])[:, :, None])[:, :, 0] / lengths
+            seen[part] = rivals.gather(1, fit.nan_to_num(0.0).masked_fill(real == 0, -math.inf).topk(top_k).indices)
+            # The error that falls along one direction must be under half of what only that contender adds.
+            error = REACH * noise * torch.hypot(lengths.norm(dim=1), shared[part].norm(dim=1)) / math.sqrt(hidden)
+            apart = lengths / inverse.diagonal(dim1=1, dim2=2).sqrt()
+            readable[part] = ((apart > 2 * error[:, None]) | (real == 0)).all(dim=1)
         return seen.where(router.allows(seen)[:, None], ids), readable
+
+    def _outputs(self, tokens: Ints, rivals: Tensor, real: Tensor, expert: Callable[[int], Expert]) -> Tensor:
+        """[n,C,H]: what each of the `real` ones among the `rivals` [n,C] would add, were they all chosen."""
+        x, shares = self.x(tokens), self.router(tokens).weights(rivals).exact * self.scales(rivals)
+        outputs = x.new_zeros(*rivals.shape, x.shape[1])
+        for number in rivals[real].unique().tolist():
+            token, place = ((rivals == number) & real).nonzero(as_tuple=True)
+            outputs[token, place] = expert(number).output(x[token], shares[token, place, None])
+        return outputs
 
     def choose(self, parts: list[Ints]) -> tuple[Ints, np.ndarray]:
         """A valid choice for each token, and whether it is the only one."""
