@@ -7,9 +7,11 @@ from epgate.oracles.experts import OUT, ExpertPass
 from epgate.subjects.faults import block, router
 from epgate.subjects.faults.blocks import PlainBlock
 from epgate.subjects.faults.combines import Bf16ByRow, Combine
+from epgate.subjects.faults.everyday import AllAtOnce, DropsPastCapacity
 from epgate.subjects.faults.experts_sound import LoopInBF16, LoopOnRanks, MainGradLoop
 from epgate.subjects.faults.forms import ClampDropped, DownBiasUnweighted
 from epgate.subjects.faults.forms_sound import AnyForm, AnyFormInBF16
+from epgate.subjects.faults.fp8 import PackedScales
 from epgate.subjects.faults.routers import PlainRouter
 from epgate.subjects.faults.transports import PaddedAndShuffled, Transport
 
@@ -33,10 +35,13 @@ def test_a_program_that_rounds_every_step_passes(judged, real_run, config, subje
     assert not judged(subject, real_run(model), model=model)
 
 
-@pytest.mark.parametrize("subject", [MainGradLoop, LoopOnRanks, Transport, PaddedAndShuffled, Combine, Bf16ByRow])
-def test_other_sound_subjects_pass_with_idle_slots_and_nan_padding(judged, real_run, subject):
-    tensors = real_run()
+@pytest.mark.parametrize(
+    "subject", [MainGradLoop, LoopOnRanks, PaddedAndShuffled, PackedScales, AllAtOnce, DropsPastCapacity, Bf16ByRow]
+)
+def test_other_sound_subjects_pass_with_idle_slots_and_nan_padding(judged, real_run, config, subject):
+    tensors = real_run(config(hidden=128))
     tensors["expert_ids"][3::4, 1], tensors["x"][7] = -1, float("nan")
+    tensors["x"][9:13], tensors["expert_ids"][9:13] = tensors["x"][8], tensors["expert_ids"][8]
     assert not judged(subject, tensors, tokens=[30])
 
 
