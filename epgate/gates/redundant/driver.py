@@ -13,7 +13,6 @@ from epgate.gates.core.case import Case, CaseBuilder, InputSpec, RoutingSample
 from epgate.gates.core.chunks import Ints
 from epgate.gates.core.driver import Instance, Sizes
 from epgate.gates.experts.batch import ExpertWeights
-from epgate.gates.experts.call import fill_stacks
 from epgate.gates.experts.driver import ExpertDriver, shape_cases
 from epgate.gates.experts.payloads import poisoned_tokens
 from epgate.gates.inputs import rows, scripted
@@ -21,7 +20,7 @@ from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.sizes import at_most, fitted
 from epgate.gates.redundant.calls import RedundantCall, ScriptedCall, exact_batch, forcing
-from epgate.gates.redundant.loaded import LoadedLayer
+from epgate.gates.redundant.loaded import LoadedLayer, fill_stacks
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry, ceil_div, round_up
 

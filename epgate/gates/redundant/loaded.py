@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.check import NAN, axes
+from epgate.gates.core.chunks import Ints, chunks, experts_a_chunk
 from epgate.gates.core.context import Abandoned
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertWeights
-from epgate.gates.experts.call import fill_stacks
 
 PROJECTIONS = ("gate", "up", "down")
+
+
+def fill_stacks(gate_up: Tensor, down: Tensor, source: ExpertWeights, experts: Ints) -> None:
+    for part in chunks(len(experts), experts_a_chunk(3 * down.shape[1:].numel(), down.device)):
+        gate_up[part], down[part] = source(experts[part], down.device)
 
 
 def poison(tensors: Iterable[Tensor]) -> None:
