@@ -32,4 +32,6 @@ def test_compilers_are_told_from_other_programs():
     assert all(map(compilers.is_compiler, ["nvcc", "cc1plus", "x86_64-linux-gnu-g++-12", "ptxas", "ninja", "ld.lld"]))
     assert not any(map(compilers.is_compiler, ["python3", "sleep", "sccache", "bash", "pt_main_thread"]))
     assert compilers.in_compiler('  File "/lib/triton/compiler/compiler.py", line 1 in compile')
+    # `cute.compile`, which MoonEP calls inside a case.
+    assert compilers.in_compiler('  File "/lib/python_packages/cutlass/base_dsl/compiler.py", line 1 in _compile')
     assert not compilers.in_compiler('  File "/lib/triton/runtime/jit.py", line 1 in run')

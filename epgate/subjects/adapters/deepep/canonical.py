@@ -121,12 +121,19 @@ class Mover(RouteMover):
         marks = torch.cat([torch.full_like(tokens, rank), tokens, expert_ids, contributors], dim=1)
         arrival = _send(self.link, x, expert_ids, self.geometry.experts, marks, with_ids=True)
 
-        sources, tokens, ids, contributors = cast(Tensor, arrival.scales).long().split([1, 1, top_k, top_k], dim=1)
-        row, slot = (contributors == rank).nonzero(as_tuple=True)
+        marks = cast(Tensor, arrival.scales).long()
+        sources, tokens, ids, contributors = marks.split([1, 1, top_k, top_k], dim=1)
+        in_order = self._in_order(sources[:, 0] * self.geometry.max_tokens + tokens[:, 0])
+        row, slot = (contributors[in_order] == rank).nonzero(as_tuple=True)
+        row = in_order[row]
         labels = torch.stack([sources[row, 0], tokens[row, 0], slot, ids[row, slot]], dim=1)
         breach = self._breach(arrival, ids, contributors == rank, labels, arrived)
         self.peers.agree("received layout", DeliveryError(f"{breach} (on rank {rank})") if breach else None)
         return [arrival.rows.view(x.dtype).index_select(0, row), labels.int()]
+
+    def _in_order(self, tokens: Tensor) -> Tensor:
+        """The arrived rows by source and token, given each one's number in the world. V1 promises that order."""
+        return torch.arange(len(tokens), device=tokens.device)
 
     def _breach(self, arrival: Arrival, ids: Tensor, here: Tensor, labels: Tensor, arrived: list[int]) -> str | None:
         """Holds what DeepEP says arrived against the labels that travelled, and against what the peers announced."""

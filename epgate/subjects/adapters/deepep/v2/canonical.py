@@ -36,7 +36,7 @@ class Canonical(V2Subject, CanonicalOver):
         mode, (there, back) = self.calls(geometry, self.world, one_domain, overlap=overlap, sms=sms)
         fetching = Link(self.package, self.group, mode, back)  # the larger, as a rule
         self.link = Link(self.package, self.group, mode, there)
-        self.mover = Mover(self.link, _FetchingPeers(fetching, self.device), geometry)
+        self.mover = _SortingMover(self.link, _FetchingPeers(fetching, self.device), geometry)
 
     @classmethod
     def calls(cls, geometry: Geometry, world: int, one_domain: bool, **options: Any) -> tuple[Mode, list[Shape]]:
@@ -46,7 +46,14 @@ class Canonical(V2Subject, CanonicalOver):
         # As many rows at once as fit in the memory that the way there needs.
         columns = round_up(geometry.hidden + _LABEL_BYTES, COMBINE_COLUMNS)
         back = Shape(capacity * (world if one_domain else 1), world, 1, 4 * _REQUEST_WORDS, 0, columns, expand=True)
-        return Mode(sms, deterministic=True, asynchronous=options.get("overlap") == "event"), [there, back]
+        return Mode(sms, asynchronous=options.get("overlap") == "event"), [there, back]
+
+
+class _SortingMover(Mover):
+    """V2's order comes from atomics. Its own `deterministic` would copy every row once more."""
+
+    def _in_order(self, tokens: Tensor) -> Tensor:
+        return tokens.argsort()
 
 
 class _FetchingPeers(LabelledPeers):
@@ -65,19 +72,17 @@ class _FetchingPeers(LabelledPeers):
         requests = torch.zeros(count, _REQUEST_WORDS, dtype=torch.int32, device=self.device)
         requests[:, :2] = self.numbered(receive, torch.full((count,), self.rank))
         sources = ranks_of(receive, self.device)[:, None]
+        firsts = torch.tensor([0, *send]).cumsum(0).to(self.device)
         mine = dense(rows).view(torch.uint8), dense(labels.int()).view(torch.uint8)
         moved, moved_labels = (part.new_empty(count, part.shape[1]) for part in mine)
         for start in range(0, int(self.all_gather(torch.tensor([count])).max()), reach):
             now = slice(start, start + reach)
             asked = self.link.dispatch(requests[now], sources[now], self.world)
-            self._answer(*mine, self._picks(asked.rows, send), asked.handle, moved[now], moved_labels[now])
+            # A damaged request gets another row, whose labels then give it away.
+            asker, place = asked.rows[:, 0].clamp(0, self.world - 1), asked.rows[:, 1]
+            picks = (firsts[asker] + place).clamp(0, len(rows) - 1)
+            self._answer(*mine, picks, asked.handle, moved[now], moved_labels[now])
         return moved.view(rows.dtype), moved_labels.view(torch.int32)
-
-    def _picks(self, requests: Tensor, send: list[int]) -> Tensor:
-        """The row that each request names. A damaged one gets another row, whose labels then give it away."""
-        counts = torch.tensor(send)
-        firsts = (counts.cumsum(0) - counts).to(self.device)
-        return (firsts[requests[:, 0].clamp(0, self.world - 1).long()] + requests[:, 1]).clamp(0, sum(send) - 1)
 
     def _answer(self, rows: Tensor, labels: Tensor, picks: Tensor, handle: Any, out: Tensor, got: Tensor) -> None:
         """All are bytes. `out` and `got` take the rows and the labels that this rank asked for."""
