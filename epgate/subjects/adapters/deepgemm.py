@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, library_problem, require_experts, require_tokens
-from epgate.subjects.adapters.outside import imported
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.adapters.sorted_routes import SortedRoutes
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry, ceil_div, round_up
@@ -29,7 +29,7 @@ class DeepGemm:
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
-        return library_problem(device, _package)
+        return cuda_import_problem(device, _package)
 
     def __init__(
         self, geometry: Geometry, device: torch.device, layout: str = "contiguous", scales: str = "fp32"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, library_problem, require_experts, require_tokens
-from epgate.subjects.adapters.outside import imported
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry
 
@@ -22,7 +22,7 @@ class Liger:
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
-        return library_problem(device, _function)
+        return cuda_import_problem(device, _function)
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         self.geometry, self.device = geometry, resolved(device)

@@ -1,4 +1,4 @@
-"""What the adapters of transformers, torchtitan and Megatron-Core share."""
+"""What the adapters of other projects' libraries share."""
 
 import gc
 import sys
@@ -7,6 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import Mock
+
+import torch
 
 # The libraries trust their callers, so a pass of these gates is not theirs.
 ARGUMENTS_NOTE = "the adapter, not the library, refuses wrong shapes, wrong dtypes and ids out of range"
@@ -34,10 +36,21 @@ def triton_notes(*parts: str) -> list[str]:
     return [f"patch: as Triton is absent, stand-ins replace {spared}, which this subject never calls"] * bool(spared)
 
 
-def import_problem(load: Callable[[], object], extra: str) -> str | None:
-    """Why `load` cannot import its library, for `unavailable`."""
+def _raised(load: Callable[[], object], advice: str) -> str | None:
     try:
         load()
     except Exception as error:  # a broken or newer install fails in more ways than ImportError
-        return f"{type(error).__name__}: {error} (install epgate's `{extra}` extra)"
+        return f"{type(error).__name__}: {error} ({advice})"
     return None
+
+
+def import_problem(load: Callable[[], object], extra: str) -> str | None:
+    """Why `load` cannot import its library, for `unavailable`."""
+    return _raised(load, f"install epgate's `{extra}` extra")
+
+
+def cuda_import_problem(device: str, load: Callable[[], object]) -> str | None:
+    """The same for a library of GPU kernels, which has no extra."""
+    if device != "cuda" or not torch.cuda.is_available():
+        return "it needs a CUDA device"
+    return _raised(load, "docs/serving-kernels.md says what to install")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
 from epgate.subjects.adapters.outside import import_problem, imported
 from epgate.subjects.adapters.sorted_routes import SortedRoutes
 from epgate.subjects.kernels.arguments import resolved

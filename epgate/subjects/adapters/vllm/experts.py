@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, library_problem, require_experts, require_tokens
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.outside import cuda_import_problem
 from epgate.subjects.adapters.vllm.library import BLOCK, interleaved, moe, release
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Activation, Geometry
@@ -42,7 +43,7 @@ class FusedExperts:
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
-        return _form_problem(geometry) or library_problem(device, moe)
+        return _form_problem(geometry) or cuda_import_problem(device, moe)
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         if problem := _form_problem(geometry):

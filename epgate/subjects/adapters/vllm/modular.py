@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, library_problem, require_experts, require_tokens
-from epgate.subjects.adapters.outside import imported
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.adapters.vllm.library import BLOCK, moe, moe_config, release, start_workspace
 from epgate.subjects.kernels.arguments import require_even_share, resolved
 from epgate.subjects.protocols import Geometry
@@ -57,7 +57,7 @@ class Modular:
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
         if world == 1:
             return "on one rank vLLM uses no transport"
-        return library_problem(device, moe)
+        return cuda_import_problem(device, moe)
 
     def __init__(
         self,

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from epgate.subjects.adapters.gpu_library import CHECKS_NOTE, library_problem, require_contiguous
+from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_contiguous
+from epgate.subjects.adapters.outside import cuda_import_problem
 from epgate.subjects.adapters.vllm.library import moe, release
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Geometry
@@ -16,7 +17,7 @@ class Router:
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:
-        return library_problem(device, moe)
+        return cuda_import_problem(device, moe)
 
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         recipe, self.geometry, self.device = geometry.router, geometry, resolved(device)

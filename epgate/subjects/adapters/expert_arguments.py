@@ -1,6 +1,4 @@
-"""What the adapters of vLLM, DeepGEMM and Liger share."""
-
-from collections.abc import Callable
+"""Checks an expert kernel's arguments, in any format, for a library that does not."""
 
 import torch
 from torch import Tensor
@@ -10,17 +8,6 @@ from epgate.subjects.protocols import Geometry, ceil_div
 
 # The libraries assert, or trust their callers, so a pass of those gates is not theirs.
 CHECKS_NOTE = "the adapter, not the library, refuses wrong shapes, wrong dtypes, strided views and ids out of range"
-
-
-def library_problem(device: str, load: Callable[[], object]) -> str | None:
-    """Why the library that `load` imports cannot be measured here, for `unavailable`."""
-    if device != "cuda" or not torch.cuda.is_available():
-        return "it needs a CUDA device"
-    try:
-        load()
-    except Exception as error:  # a broken or newer install fails in more ways than ImportError
-        return f"{type(error).__name__}: {error} (docs/serving-kernels.md says what to install)"
-    return None
 
 
 def require_contiguous(
