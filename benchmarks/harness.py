@@ -7,12 +7,14 @@ import argparse
 import contextlib
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -23,6 +25,7 @@ from epgate.receipts.schema import Receipt, Result
 
 COMMAND = [sys.executable, str(Path(__file__).resolve().parents[1] / "run_gates.py"), "run", "--out", "out"]
 TOKENS = 4096
+ONE_GATE = "--subject all-to-all --world 2 --gate delivery"
 BARE_SPAWN = """
 import torch.multiprocessing
 
@@ -82,19 +85,34 @@ def cost(command: list[str], sample_seconds: float = 3.0) -> Cost:
         return Cost(seconds, peak / 1e9, list(read_receipts([Path(folder, "out")], None).receipts))
 
 
+@cache
+def bare_spawn() -> Cost:
+    bare = cost([sys.executable, "bare.py"])
+    print(f"bare spawn of 16 ranks: {bare}")
+    return bare
+
+
+def one_gate(given: Path | None) -> bool:
+    """One gate at world 2 takes at most twice the time of `import torch`."""
+    commands = [sys.executable, "-c", "import torch"], [*COMMAND, *ONE_GATE.split()]
+    turns = [[cost(command, sample_seconds=60).seconds for command in commands] for _ in range(5)]
+    bare, gate = map(statistics.median, zip(*turns, strict=True))
+    print(f"import torch: {bare:.2f} s; one gate at world 2: {gate:.2f} s, {gate / bare:.2f} times (target 2)")
+    return gate <= 2 * bare
+
+
 def spawn(given: Path | None) -> bool:
     """all-to-all at world 16 takes at most three bare spawns of 16 ranks."""
-    bare, gates = cost([sys.executable, "bare.py"]), cost([*COMMAND, "--subject", "all-to-all", "--world", "16"])
-    print(f"bare spawn of 16 ranks: {bare}")
+    bare, gates = bare_spawn(), cost([*COMMAND, "--subject", "all-to-all", "--world", "16"])
     print(f"all-to-all at world 16: {gates}; {gates.seconds / bare.seconds:.2f} spawns (target 3)")
     return gates.seconds <= 3 * bare.seconds
 
 
 def default(given: Path | None) -> bool:
-    """The default run takes under 120 s and 4 GB."""
-    run = cost(COMMAND)
-    print(f"default run: {run} (target 120 s, 4 GB)")
-    return run.seconds < 120 and run.gigabytes < 4
+    """The default run takes at most six bare spawns of 16 ranks, and under 4 GB."""
+    bare, run = bare_spawn(), cost(COMMAND)
+    print(f"default run: {run}; {run.seconds / bare.seconds:.2f} spawns (target 6, and 4 GB)")
+    return run.seconds <= 6 * bare.seconds and run.gigabytes < 4
 
 
 def tokens(given: Path | None) -> bool:
@@ -169,7 +187,7 @@ def gpu_experts(given: Path | None) -> bool:
 
 TARGETS: dict[str, Callable[[Path | None], bool]] = {
     target.__name__.replace("_", "-"): target
-    for target in (spawn, default, tokens, cpu_memory, gpu_delivery, gpu_experts)
+    for target in (one_gate, spawn, default, tokens, cpu_memory, gpu_delivery, gpu_experts)
 }
 
 
