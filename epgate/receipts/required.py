@@ -39,12 +39,14 @@ def required_modes(
     for name, value in subject.limits.items():
         if value is False and name not in _LOCAL_LIMITS and name not in barring:
             limits.add(name)
-    if refused := sorted(limits - set(rule.accept_limits)):
+    # Quantised weights have no gradients, and whoever requires such a format knows it.
+    accepted = {*rule.accept_limits, *(() if requirement.format in (None, "bf16") else ("backward",))}
+    if refused := sorted(limits - accepted):
         objections.append(
             f"it declares {' and '.join(refused)} = False, and what lies past a limit is never admitted; "
             f"to admit the rest, set accept_limits = {json.dumps([*rule.accept_limits, *refused])} in the policy"
         )
-    notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & {*rule.accept_limits})]
+    notes = [f"not admitted past its declared limit {name} = False" for name in sorted(limits & accepted)]
     if sizes := [f"{name} = {value}" for name, value in subject.limits.items() if not isinstance(value, bool | dict)]:
         notes.append(f"not admitted past its declared {', '.join(sizes)}")
     if capacity := subject.limits.get("capacity"):

@@ -49,9 +49,9 @@ def test_forms(declares, model, asked, forms):
     assert [str(recorded(one)) for one in chosen(declares, model, activations=asked)[1]] == forms
 
 
-def test_only_bf16_is_measured():
+def test_only_declared_formats_are_measured():
     declared, [quantised] = chosen({"formats": ("bf16", "fp8-block")}, "deepseek-v3")
-    assert "no gates for weights in fp8-block" in unmeasurable(quantised, declared)
+    assert quantised.format == "fp8-block" and unmeasurable(quantised, declared) is None
     declared, [plain, undeclared] = chosen({}, "deepseek-v3", formats=["bf16", "int4"])
     assert unmeasurable(plain, declared) is None
     assert "not among the declared formats" in unmeasurable(undeclared, declared)

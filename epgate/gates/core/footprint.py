@@ -21,6 +21,7 @@ class Footprint:
 _COPIES_OF_ROWS = 6.5, 9.0
 _BYTES_A_WEIGHT = {"wgrad": (4 / 3, 4 / 3), "redundant": (6, 18)}  # otherwise BF16, and an FP32 gradient
 _ORACLE_BYTES_A_WEIGHT = 20, 30  # of the experts that it works on at once
+_ORACLE_BYTES_A_CODE = 48
 _ORACLE_WEIGHTS = {"cpu": 2**20, "cuda": 2**27}
 
 
@@ -31,6 +32,9 @@ def footprint(kind: Kind, geometry: Geometry, world: int, device: str, backward:
         tensors = 4 * geometry.max_tokens * geometry.experts * _COPIES_OF_ROWS[backward]
     if kind in (*HOLDS_WEIGHTS, "block"):
         each = 3 * geometry.hidden * geometry.intermediate
-        tensors += geometry.experts // world * each * _BYTES_A_WEIGHT.get(kind, (2, 6))[backward]
-        tensors += min(geometry.experts * each, max(each, _ORACLE_WEIGHTS[device])) * _ORACLE_BYTES_A_WEIGHT[backward]
+        size, working = _BYTES_A_WEIGHT.get(kind, (2, 6))[backward], _ORACLE_BYTES_A_WEIGHT[backward]
+        if geometry.format != "bf16":  # codes, and at most a byte of scale for every 16
+            size, working = (0.5 if "4" in geometry.format else 1) + 1 / 16, _ORACLE_BYTES_A_CODE
+        tensors += geometry.experts // world * each * size
+        tensors += min(geometry.experts * each, max(each, _ORACLE_WEIGHTS[device])) * working
     return Footprint(int(tensors), 64 * world * routes)  # every rank holds the whole world's routing

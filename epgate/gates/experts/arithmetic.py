@@ -13,7 +13,7 @@ from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.check import Bounded, axes
 from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
-from epgate.gates.core.driver import Instance, batch_of
+from epgate.gates.core.driver import Instance, Sizes, batch_of
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.experts.form import exact_point, formula, halves, odd_part, power_above, power_below
@@ -23,6 +23,8 @@ from epgate.gates.inputs.routing import routes_for, routes_of
 from epgate.gates.inputs.scripted import WITNESS_TOKENS, witness_tokens
 from epgate.gates.inputs.sizes import fitted, model_widths
 from epgate.gates.inputs.witnesses import FAMILIES
+from epgate.gates.quantised.stacks import quantises_activations
+from epgate.gates.quantised.terms import MODERATE, tokens_a_call
 from epgate.oracles import bounds
 from epgate.oracles.activations.formula import Monomial
 from epgate.oracles.combine import PROGRAMS, Slots, narrowed
@@ -33,14 +35,13 @@ FREE_ORDER_FAMILIES = ("lone", "ties", "below-one", "wide")  # the rest tell leg
 LONG_SUMS = (1032, 520, 2, 1)  # H, I, E, K: past the tile sizes at which partial sums are stored
 # H, I, E, K. A vectorised sum, torch's included, changes its order in a row's tail and over many slots.
 OTHER_ORDERS = {"ragged width": (136, 16, 32, 8), "many slots": (64, 16, 32, 20)}
-MODERATE = 2.0**60  # a term within this of 1 leaves room to be divided by any exact activation
 TF32 = 2.0**-10  # what an FP32 intermediate may lose on its way into a tensor core
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     sizes = model_widths(builder, 24 * builder.world)
-    if builder.geometry.format != "bf16":  # `promotion` asks about the GEMMs' sums
-        yield builder.case("one rounding, to nearest", None, sizes, check="quantised rounding")
+    if builder.geometry.format != "bf16":
+        yield from _quantised_cases(builder, sizes)
         return
     for family in FREE_ORDER_FAMILIES if builder.declared.reduction == "any_order" else FAMILIES:
         if family != "tiny" or _takes_any_term(builder.geometry):
@@ -54,12 +55,23 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     yield builder.case("long GEMM sums that cancel", None, fitted(builder, *LONG_SUMS, 9), check="accumulator")
 
 
+def _quantised_cases(builder: CaseBuilder, sizes: Sizes) -> Iterator[Case]:
+    """`promotion` asks about the GEMMs' sums."""
+    free, lone = builder.declared.reduction == "any_order", builder.case("lone products", None, sizes, check="codes")
+    yield lone
+    if free and not tokens_a_call(lone.geometry):
+        return
+    for family in FREE_ORDER_FAMILIES if free else (family for family in FAMILIES if family != "tiny"):
+        if not (free and quantises_activations(builder.geometry)) or family == "below-one":
+            yield builder.case(family, None, sizes, family=family)
+
+
 def run(context: RankContext) -> None:
-    checks = {"rounding": _rounding, "accumulator": _accumulator, "quantised rounding": _quantised_rounding}
+    checks = {"rounding": _rounding, "accumulator": _accumulator, "codes": _lone_products}
     checks.get(context.params.get("check", ""), _slot_sum)(Instance(context))
 
 
-def _quantised_rounding(instance: Instance) -> None:
+def _lone_products(instance: Instance) -> None:
     instance.call(batch_of(instance.spec, "every code")).run()
 
 
@@ -80,6 +92,10 @@ def _slot_sum(instance: Instance) -> None:
     if reduction == "any_order":
         # A weight that BF16 holds leaves a lone product no freedom.
         weights[::2] = weights[::2].bfloat16().float()
+        if quantises_activations(geometry):  # any other weight could move an activation off its code
+            weights = 2.0 ** (torch.frexp(weights).exponent - torch.arange(geometry.top_k) % 3)
+    if geometry.format != "bf16":
+        terms = arriving(geometry, terms)
     if geometry.weight_on_input:  # the sum itself is then unweighted
         terms, weights = (terms * weights[:, :, None]).bfloat16(), torch.ones_like(weights)
     if not _takes_any_term(geometry):

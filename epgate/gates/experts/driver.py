@@ -14,7 +14,7 @@ from epgate.gates.experts.sparse import sparse_batch
 from epgate.gates.experts.whole import covering_batch, whole_batch
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes, covering_routes
-from epgate.gates.inputs.sizes import describe, fitted, model_widths, most_rows, oblong, small
+from epgate.gates.inputs.sizes import describe, fitted, model_widths, most_rows, oblong, small, square
 from epgate.gates.quantised import values as quantised
 from epgate.gates.quantised.stacks import OBLONG_GRIDS, quantises_activations, scale_roles
 from epgate.oracles.experts import BIASES, DIFFERENTIABLE
@@ -96,6 +96,8 @@ class ExpertDriver(Driver):
                 return {"max_tokens": builder.tokens(max(geometry.max_tokens, wanted))}
             case "graph-replay":
                 return {}
+        if geometry.format != "bf16":  # every call stores each expert anew
+            return square(builder, 64, max(4, 2 * world), 3, max(9, 32 // world))
         return small(builder, max(9, 32 // world))
 
     def own_cases(self, gate: str, builder: CaseBuilder) -> Iterator[Case]:

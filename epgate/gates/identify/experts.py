@@ -12,6 +12,9 @@ from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch, ordinary_batch
 from epgate.gates.identify.sums import record
 from epgate.gates.inputs.routing import routes_for
+from epgate.gates.quantised.encoding import Spread
+from epgate.gates.quantised.stacks import decoded
+from epgate.subjects.protocols import Geometry
 
 TOKENS = 12
 LARGE = 2.0**14  # added to a sum of about 1, it leaves FP32 with little more than BF16's precision
@@ -37,6 +40,17 @@ def _cancelling(batch: ExpertBatch) -> ExpertBatch:
     return replace(batch, x=x, experts=experts)
 
 
+def _stored_in(format: str, batch: ExpertBatch, geometry: Geometry) -> ExpertBatch:
+    """Scales are powers of two, so a subject that takes BF16 weights can be given the very same numbers."""
+    stored = replace(batch, encoding=Spread())
+
+    def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
+        gate_up, down = decoded(stored, replace(geometry, format=format), some, device)
+        return gate_up.bfloat16(), down.bfloat16()
+
+    return stored if geometry.format == format else replace(batch, experts=experts)
+
+
 def run(context: RankContext) -> None:
     instance, top_k = Instance(context), context.geometry.top_k
     batch = ordinary_batch(context.spec, routes_for(context.spec, np.array([TOKENS])))
@@ -44,6 +58,8 @@ def run(context: RankContext) -> None:
     batch = replace(batch, weights=torch.eye(top_k)[torch.arange(TOKENS) % top_k], literal=True)
     if context.params["cancelling"]:
         batch = _cancelling(batch)
+    if (format := context.params.get("format", "bf16")) != "bf16":
+        batch = _stored_in(format, batch, context.geometry)
     first = None
 
     def ask(part: Tensor, again: bool) -> Tensor:

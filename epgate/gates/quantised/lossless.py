@@ -141,8 +141,8 @@ def lossless_batch(spec: InputSpec, routes: Routes, steps: Steps) -> ExpertBatch
         return columns.placed(across.spread(sizes(tokens, slots), -1), anchors=anchors(tokens, slots))
 
     weights = rng.choice(_WEIGHTS, routes.ids.shape, p=[0.04, 0.4, 0.3, 0.16, 0.1])
-    if on_input:  # a negative weight would shut the gate, and two sizes of weight would give two sizes of activation
-        weights = np.abs(weights if exact else np.sign(weights))
+    if on_input:  # a negative weight would shut the gate; beside a bias or a bend, another size would not be held
+        weights = np.abs(weights) if exact and not geometry.bias else np.ones_like(weights)
     unit = 2 * float(np.prod(opened)) * steps.down
     down_bias = rng.integers(-5, 6, (experts, geometry.hidden)) * (unit if exact else steps.down)
     return ExpertBatch(

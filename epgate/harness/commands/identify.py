@@ -17,6 +17,9 @@ from epgate.harness.run.request import Request
 def identify(
     subjects: Annotated[list[str], typer.Argument(metavar="SUBJECT...", help="As given to `run --subject`.")],
     world: Annotated[int | None, typer.Option(metavar="N", help="Ranks, from 1 to 64.", show_default="8")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The expert weights' format.", show_default="bf16")
+    ] = None,
     as_json: AsJson = False,
     **given: Any,
 ) -> None:
@@ -25,7 +28,9 @@ def identify(
     from epgate.harness.run.planner import Planner
     from epgate.harness.run.signing import scrubbed_environment
 
-    planner = Planner(Request(subjects, [] if world is None else [world], **given))
+    planner = Planner(
+        Request(subjects, [] if world is None else [world], formats=[] if format is None else [format], **given)
+    )
     with closing(Cluster(scrubbed_environment())) as cluster:
         from epgate.harness.identify.survey import survey  # imports torch, while the host does too
 

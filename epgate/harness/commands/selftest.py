@@ -27,7 +27,7 @@ def selftest(
     everything: Annotated[
         bool, typer.Option("--all", help="Every gate against every fault, and every case under every seed.")
     ] = False,
-    gates_only: Annotated[bool, typer.Option("--gates-only", help="Leave out the two tolerance tests.")] = False,
+    gates_only: Annotated[bool, typer.Option("--gates-only", help="Leave out the tolerance tests.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the table as Markdown.")] = False,
     **given: Any,
 ) -> None:
@@ -65,6 +65,8 @@ def _cells(result: SeededResult) -> list[str]:
         problem = "NOT MEASURED" if result.unmeasured else "MISSED" if result.seeded.gate else "FALSE ALARM"
         verdict = f"{problem} {verdict}".strip()
     criteria = ["" if result.objections is None else words[name in result.objections] for name in CRITERIA]
+    if result.quantised and result.objections is not None:
+        criteria = [f"{words[bool(result.objections)]} at 3%", ""]
     return [result.seeded.name, result.kind, *criteria, verdict or f"none, in {count(result.cases, 'case')}"]
 
 
@@ -88,9 +90,15 @@ def _show_summary(console: Console, results: list[SeededResult], idle: list[str]
     sound = [result for result in results if not result.seeded.gate]
     caught, passed = (sum(result.as_required for result in group) for group in (faults, sound))
     say(console, f"\nThe gates caught {caught} of {count(len(faults), 'fault')}.", "bold")
-    if tried := [result.objections for result in faults if result.objections is not None]:
+    if tried := [result.objections for result in faults if result.objections is not None and not result.quantised]:
         whole, close = (sum(name in objections for objections in tried) for name in CRITERIA)
         say(console, f"The whole-tensor test at 5e-6 would have caught {whole}, and allclose at 6e-2 {close}.")
+    if tried := [result.objections for result in faults if result.objections is not None and result.quantised]:
+        quantised = count(len(tried), "fault")
+        say(
+            console,
+            f"Of {quantised} on quantised weights, a tolerance of 3% would have caught {sum(map(bool, tried))}.",
+        )
     say(console, f"{passed} of {count(len(sound), 'sound subject')} passed.")
     if elsewhere:
         say(console, f"Not run, as they are for another device: {count(elsewhere, 'subject')}.")

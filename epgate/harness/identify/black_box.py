@@ -42,12 +42,13 @@ class BlackBox:
     def answered(self) -> bool:
         return self.entry.status == "probed"
 
-    def probe(self, cluster: Cluster, tokens: Tokens, dense: bool) -> None:
+    def probe(self, cluster: Cluster, tokens: Tokens, dense: bool, format: str) -> None:
+        """Dense weights are those that `format` holds."""
         with self._ranks(cluster):
             self.sums = self._ask(sums.__name__, tokens=pack(**vars(tokens)), batch=self.geometry.max_tokens)
             if dense and self.declared.kind in WITH_GEMMS:
                 for name, cancelling in (("random weights", False), ("weights that cancel", True)):
-                    self.dense[name] = self._ask(experts.__name__, cancelling=cancelling)
+                    self.dense[name] = self._ask(experts.__name__, cancelling=cancelling, format=format)
 
     def confirm(self, cluster: Cluster, tokens: Tokens) -> None:
         """Gives it each token in a call of its own."""

@@ -2,22 +2,23 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from epgate.gates.core.catalogue import DEFAULT_WORLDS
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.gates.identify.tokens import Tokens, probing_tokens
+from epgate.gates.quantised.terms import storable
 from epgate.harness.errors import UsageError
 from epgate.harness.identify.black_box import WITH_GEMMS, BlackBox
 from epgate.harness.identify.fit import fit
 from epgate.harness.identify.pairs import compare, smallest_input
 from epgate.harness.identify.results import Identification, PairResult, SubjectResult
-from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks.cluster import Cluster
 from epgate.harness.run.forms import unmeasurable
 from epgate.harness.run.memory import Node
 from epgate.harness.run.planner import Planner
-from epgate.harness.run.probe import Probe, SubjectInfo
+from epgate.harness.run.probe import Probe
 from epgate.harness.run.request import DEFAULT_TOKENS
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS, Declaration
 from epgate.subjects.protocols import Geometry, round_up
@@ -28,9 +29,11 @@ MOST_WEIGHTS = 2**24  # elements in one layer's experts, all of which every rank
 def survey(planner: Planner, cluster: Cluster) -> Identification:
     request = planner.request
     world = request.worlds[0] if request.worlds else DEFAULT_WORLDS[0]
-    loaded = [_load(planner, cluster, spec, world) for spec in planner.specs]
+    probes = [Probe(cluster, spec, request) for spec in planner.specs]
+    format = _format(request.formats, [probe.subject.declared for probe in probes if probe.subject.declared])
+    loaded = [(probe.subject, _entry(planner, probe, world, format)) for probe in probes]
     usable = [(info, info.declared, entry) for info, entry in loaded if info.declared and not entry.reason]
-    declarations = [declared for _, declared, _ in usable]
+    declarations = [declared.in_format(_own(format, declared)) for _, declared, _ in usable]
     if any(declared.kind in DISTRIBUTED for declared in declarations):
         Planner(replace(request, worlds=[world]))  # refuses a world that does not divide the model's experts
     elif declarations:
@@ -45,10 +48,17 @@ def survey(planner: Planner, cluster: Cluster) -> Identification:
         notes.append("A subject takes no id -1, so for all of them an idle slot has another expert, and weight 0.")
     tokens = probing_tokens(geometry, world, inactive_slots, request.seed)
 
-    boxes = {entry.subject: BlackBox(info, declared, entry, geometry, world) for info, declared, entry in usable}
+    if format != "bf16":
+        tokens = replace(tokens, terms=storable(tokens.terms))
+        notes.append(f"Weights are in {format}. A subject that does not declare it gets the same numbers in BF16.")
+
+    boxes = {
+        entry.subject: BlackBox(info, declared, entry, replace(geometry, format=_own(format, declared)), world)
+        for info, declared, entry in usable
+    }
     dense = sum(declared.kind in WITH_GEMMS for declared in declarations) > 1
     for box in boxes.values():
-        box.probe(cluster, tokens, dense)
+        box.probe(cluster, tokens, dense, format)
         if box.answered:
             box.entry.arithmetic = fit(tokens, box.sums, box.homes, box.declared)
 
@@ -70,23 +80,35 @@ def survey(planner: Planner, cluster: Cluster) -> Identification:
     return Identification(geometry, world, request.device, notes, entries, pairs)
 
 
-def _load(planner: Planner, cluster: Cluster, spec: SubjectSpec, world: int) -> tuple[SubjectInfo, SubjectResult]:
-    """Loads a subject. Its result has a reason if it cannot be asked anything."""
-    request = planner.request
-    probe = Probe(cluster, spec, request)
-    declared = probe.subject.declared
+def _format(asked: Sequence[str], declarations: Sequence[Declaration]) -> str:
+    """The one format of the weights: by default BF16, or the first of a subject that takes no BF16."""
+    if len(set(asked)) > 1:
+        raise UsageError("identify gives all subjects the same weights, so give --format once.")
+    if asked and declarations and all(asked[0] not in declared.formats for declared in declarations):
+        raise UsageError(f"None of the subjects declares the format {asked[0]}.")
+    return next(itertools.chain(asked, (one.formats[0] for one in declarations if "bf16" not in one.formats)), "bf16")
+
+
+def _own(format: str, declared: Declaration) -> str:
+    return "bf16" if format not in declared.formats and "bf16" in declared.formats else format
+
+
+def _entry(planner: Planner, probe: Probe, world: int, format: str) -> SubjectResult:
+    """It has a reason if the subject cannot be asked anything."""
+    request, spec, declared = planner.request, probe.subject.spec, probe.subject.declared
     if declared is None:
-        return probe.subject, SubjectResult(spec.given, status="failed", reason=probe.subject.crash)
+        return SubjectResult(spec.given, status="failed", reason=probe.subject.crash)
     if declared.kind in ROUTERS:
         raise UsageError(f"{spec.given} is a {declared.kind}, which cannot be given slots to sum; `run` measures it.")
     if declared.kind == "wgrad":
         raise UsageError(f"{spec.given} is a wgrad, which sums no slots, so there is nothing to identify.")
     ranks = world if declared.kind in DISTRIBUTED else None
-    geometry, _ = _common_geometry(planner.geometry(world, DEFAULT_TOKENS), ranks or 1, [declared])
+    geometry = replace(planner.geometry(world, DEFAULT_TOKENS), format=_own(format, declared))
+    declared = declared.in_format(geometry.format)
+    geometry, _ = _common_geometry(geometry, ranks or 1, [declared])
     reason = probe.obstacle(ranks or 1, geometry) or declared.limits.excludes(geometry, ranks, request.device)
-    reason = unmeasurable(geometry, declared) or reason  # the probes are plain SwiGLU in BF16
-    entry = SubjectResult(spec.given, declared.kind, declared.reduction, "not_measured" if reason else "probed", reason)
-    return probe.subject, entry
+    reason = unmeasurable(geometry, declared) or reason  # the probes are plain SwiGLU
+    return SubjectResult(spec.given, declared.kind, declared.reduction, "not_measured" if reason else "probed", reason)
 
 
 def _common_geometry(geometry: Geometry, world: int, declarations: list[Declaration]) -> tuple[Geometry, list[str]]:

@@ -29,6 +29,7 @@ class SeededResult:
     failed: dict[str, str] = field(default_factory=dict)  # by gate: its first reason
     unmeasured: str | None = None
     other_device: bool = False
+    quantised: bool = False
     objections: frozenset[str] | None = None  # the tolerance tests that would have failed it, if they were tried
 
     @property
@@ -58,7 +59,7 @@ class SelfTest:
         subject = plans[0].subject
         if subject.declared is None:
             return SeededResult(seeded, unmeasured=subject.crash)
-        found = SeededResult(seeded, subject.declared.kind)
+        found = SeededResult(seeded, subject.declared.kind, quantised="bf16" not in subject.declared.formats)
         if self.request.device not in (subject.declared.limits.devices or ("cpu", "cuda")):
             return replace(found, other_device=True)
         # A seeded router or block refuses the recipes that it is not about.
@@ -67,7 +68,8 @@ class SelfTest:
             if seeded.gate in found.failed and not self.everything:
                 break
             runner = CaseRunner(cluster, subject, plan.world, plan.on_ranks, plan.modules)
-            if not self.gates_only and plan is plans[0] and plan.case_count:
+            usual_test = not (found.quantised and found.kind == "block")  # that one is written for experts
+            if not self.gates_only and usual_test and plan is plans[0] and plan.case_count:
                 found.objections = self._run_tolerance_tests(plan, runner, found)
             # A fault that hangs need not use up a whole deadline. A sound subject is given all of it.
             runner.stop_when_idle = seeded.gate is not None
@@ -82,7 +84,7 @@ class SelfTest:
         result = runner.run(tolerance.__name__, case, self.request.seed)
         if result.internal:
             raise RuntimeError(f"{found.seeded.subject}: {result.reason}")
-        criteria = frozenset(tolerance.CRITERIA)
+        criteria = frozenset((tolerance.THREE_PERCENT,) if found.quantised else tolerance.CRITERIA)
         return criteria & result.notes if result.verdict == "passed" else criteria
 
     def _run_gates(self, plan: SettingPlan, runner: CaseRunner, found: SeededResult) -> None:

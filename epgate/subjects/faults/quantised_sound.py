@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from epgate.subjects.faults import sound
-from epgate.subjects.faults.forms_sound import AnyForm
+from epgate.subjects.faults.blocks import More, PlainBlock
+from epgate.subjects.faults.forms_sound import AnyForm, AnyFormOnRanks
 from epgate.subjects.kernels.arguments import require
-from epgate.subjects.protocols import FORMATS, GROUPS, ceil_div
+from epgate.subjects.protocols import FORMATS, GROUPS, Geometry, ceil_div
 
 FP8 = torch.float8_e4m3fn
 # By format: the dtype of the codes, how many a word holds, the dtype of the scales, and the activations' group.
@@ -37,7 +38,7 @@ class AnyFormat(AnyForm):
 
     def read(self, stacks: dict[str, Tensor]) -> dict[str, Tensor]:
         geometry, halves = self.geometry, 1 + self.geometry.activation.gated
-        codes, per_word, scales, self.group = _LAYOUTS[geometry.format]
+        codes, per_word, scales, self.activation_group = _LAYOUTS[geometry.format]
         sizes = {
             "gate_up": (halves * geometry.intermediate, geometry.hidden),
             "down": (geometry.hidden, geometry.intermediate),
@@ -128,9 +129,9 @@ class AnyFormat(AnyForm):
 
     def quantise(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The values of the rows' codes, and one scale for each."""
-        if not (self.group and self.recipe):
+        if not (self.activation_group and self.recipe):
             return rows, torch.ones_like(rows)
-        width, group = rows.shape[1], min(self.group, rows.shape[1])
+        width, group = rows.shape[1], min(self.activation_group, rows.shape[1])
         groups = pad(rows, (0, -width % group)).unflatten(1, (-1, group))
         scales = self.activation_scales(groups.abs().amax(dim=2, keepdim=True))
         codes = self.cast(groups / scales)
@@ -198,6 +199,29 @@ class Quick(AnyFormat):
     activations: tuple[str, ...] = ("swiglu",)
     features: tuple[str, ...] = ()
     limits = QUICK
+
+
+class QuantisedLayer(AnyFormOnRanks, Quick):
+    """A whole layer, which sends its rows in FP32 and quantises them where they arrive."""
+
+    features: tuple[str, ...] = ()
+
+
+class QuantisedBlock(PlainBlock):
+    """Its routed experts are quantised, and its shared one is not."""
+
+    activations: tuple[str, ...] = ("swiglu",)
+    formats: tuple[str, ...] = FORMATS[1:]
+    features: tuple[str, ...] = ()
+    limits = QUICK
+    experts_class: type[AnyFormat] = WeightsInBF16
+
+    def follows(self, geometry: Geometry) -> bool:
+        return geometry.router.group_score == "top2"
+
+    def routed(self, x: Tensor, ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor, more: More) -> Tensor:
+        own = {name: tensor for name, tensor in more.items() if name[:2] in ("s_", "g_", "b_")}
+        return self.experts_class(self.geometry, x.device).forward(x, ids, weights, w_gate_up, w_down, **own)
 
 
 @sound
