@@ -75,7 +75,7 @@ def _round_trip(rows: Tensor, geometry: Geometry) -> Tensor:
     groups = rows.unflatten(1, (-1, min(group, rows.shape[1])))
     scales = groups.abs().amax(dim=2, keepdim=True).clamp(min=fp8.FLOOR) / fp8.LARGEST
     scales = scales.log2().ceil().exp2() if geometry.format == "mxfp8" else scales
-    return (E4M3.decode(fp8.e4m3(groups / scales)) * scales).flatten(1)
+    return torch.flatten(E4M3.decode(fp8.e4m3(groups / scales)) * scales, 1)
 
 
 def _relative_error(context: RankContext) -> float:

@@ -65,7 +65,7 @@ def _known(values: Tensor) -> Interval:
 
 
 def _has_bits(values: Tensor, bits: int) -> Tensor:
-    return (torch.frexp(values).mantissa * 2**bits).frac() == 0
+    return torch.frac(torch.frexp(values).mantissa * 2**bits) == 0
 
 
 def _narrowed(values: Interval, times: int = 1) -> Interval:

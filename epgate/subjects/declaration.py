@@ -5,7 +5,16 @@ from collections.abc import Collection
 from itertools import product
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    StrictInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from epgate.subjects.protocols import ACTIVATIONS, FORMATS, GROUPS, Geometry
 
@@ -105,7 +114,14 @@ class Limits(BaseModel):
     max_local_experts: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     # The most FP8 products that are summed before the sum moves to FP32. False: it never does.
-    promotion_interval: Annotated[int, Field(gt=0, le=1024, multiple_of=32)] | Literal[False] = 128
+    promotion_interval: Literal[False] | StrictInt = 128
+
+    @field_validator("promotion_interval")
+    @classmethod
+    def _whole_instructions(cls, interval: int) -> int:
+        if interval is not False and interval not in range(32, 1025, 32):
+            raise ValueError("it must be a multiple of 32 up to 1024, or False")
+        return interval
 
     @model_validator(mode="after")
     def _drops_past_a_capacity(self) -> Self:

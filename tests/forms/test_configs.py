@@ -78,6 +78,7 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4, "gr
         (None, "bf16"),
         (BLOCKS, "fp8-block"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "mxfp8"}, "mxfp8"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
         ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "mxfp8"),
         (compressed(INT4), "int4"),
@@ -91,6 +92,15 @@ FP8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4, "gr
 )
 def test_formats(quantization, name, form):
     assert form("qwen3_moe", quantization_config=quantization).format.split()[0] == name
+
+
+def test_of_several_groups_the_one_that_names_the_experts_decides(form):
+    def mixed(targets):
+        other = {"weights": {**INT4, "num_bits": 8}, "targets": ["re:.*self_attn.*", "re:.*shared_experts.*"]}
+        groups = {"a": other, "b": {"weights": INT4, "targets": [targets]}}
+        return form("qwen3_moe", quantization_config={**compressed(INT4), "config_groups": groups}).format
+
+    assert (mixed("re:.*mlp.experts.*"), mixed("Linear")) == ("int4", "unknown (2 kinds of config_groups)")
 
 
 def test_deepseek_v4s_experts_have_a_format_of_their_own(form):

@@ -40,7 +40,8 @@ class Spread:
         format, device = QUANTISED_FORMATS[geometry.format], values.device
         tiles = tiled(values, format.block)
         amax = tiles.abs().amax(dim=4).amax(dim=2).float()
-        parts = amax.view(len(some), halves(geometry) if format.global_scale and not projection else 1, -1)
+        apart = not projection and geometry.intermediate % format.block[0] == 0  # gate and up share no block
+        parts = amax.view(len(some), halves(geometry) if apart else 1, -1)
         top = parts.amax(dim=2, keepdim=True)
         top = top.masked_fill(top == 0, 1.0)
         # A block of zeros has a scale like the others, so that what is read there by mistake shows.

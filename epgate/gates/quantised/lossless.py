@@ -33,7 +33,7 @@ from epgate.oracles.quantised import E4M3_STEP
 from epgate.subjects.protocols import Geometry
 
 _WEIGHTS = np.array([0, 1, 2, -1, -2], np.float32)  # powers of two, which may come before the quantisation or after
-_ANCHOR = 28.0  # the least, in steps of x. Times the least gate, it tops any other channel's 6 x 6
+_ANCHOR = 56.0  # the least, in steps of x. Times the least gate, it tops any other channel's 6 x 6
 
 
 class _Anchored:
@@ -124,14 +124,14 @@ def lossless_batch(spec: InputSpec, routes: Routes, steps: Steps) -> ExpertBatch
     reads = rng.integers(0, across.count, (experts, len(channels.anchors)))
     anchor_wires = [
         (columns.first_twins[reads], columns.signs[reads]),
-        (rng.choice(columns.anchors, reads.shape), random_signs(rng, *reads.shape) / 2),
+        (rng.choice(columns.anchors, reads.shape), random_signs(rng, *reads.shape)),
     ]
 
     def stacks(dense: bool, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
         parts = [channels.placed(columns.placed(part(some, device, dense)), 1) for part in first]
         for part, value, (column, sign) in zip(parts, opened, anchor_wires, strict=True) if exact else ():
             flat = (np.arange(len(some))[:, None] * part.shape[1] + channels.anchors) * part.shape[2] + column[some]
-            part.view(-1)[moved(flat.ravel(), device)] = moved(sign[some].ravel() * value / source, device).bfloat16()
+            part.view(-1)[moved(flat.ravel(), device)] = moved(sign[some].ravel() * value / 2 / source, device).to(part)
         return torch.cat(parts, dim=1), _with_anchor_rows(columns, channels.placed(down(some, device, dense)))
 
     sizes = rows.picked(seed + 3, across.count, torch.tensor([1.0, 2.0 if exact else -1.0]) * steps.x)
@@ -166,4 +166,4 @@ def lossless_batch(spec: InputSpec, routes: Routes, steps: Steps) -> ExpertBatch
 
 def _with_anchor_rows(columns: _Anchored, down: Tensor) -> Tensor:
     """The output needs no anchors, so their columns repeat others."""
-    return columns.placed(down, 1, down[:, np.arange(len(columns.anchors)) % down.shape[1]])
+    return columns.placed(down, 1, down[:, torch.arange(len(columns.anchors), device=down.device) % down.shape[1]])

@@ -16,7 +16,7 @@ from epgate.gates.block.driver import sized
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
-from epgate.gates.core.driver import Instance
+from epgate.gates.core.driver import Instance, Sizes
 from epgate.gates.experts.batch import ExpertBatch, ordinary_batch
 from epgate.gates.experts.diagonal import zero_weights
 from epgate.gates.inputs import rows
@@ -46,7 +46,7 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     long = round_up(2 * interval + 1, 128)
     for gemm, width in _GEMMS.items():
         widths = (long, 128) if gemm == "first" else (128, long)
-        listed = {"the run's sizes": {}}
+        listed: dict[str, Sizes] = {"the run's sizes": {}}
         for tokens in _TOKENS:
             if builder.declared.kind == "block":
                 listed[f"{tokens} tokens"] = sized(builder, *widths, tokens)

@@ -1,5 +1,7 @@
 """The format of a checkpoint's expert weights, from its `quantization_config`."""
 
+import re
+
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import shown
 from epgate.harness.inputs.model_config import Fields
@@ -17,6 +19,7 @@ _COMPRESSED: list[tuple[tuple[object, ...], str]] = [
     (("float", 8, "channel", "float", 8), "fp8-channel"),
     (("float", 8, 32, "float", 8), "mxfp8"),
     (("float", 4, 32, None, None), "mxfp4"),
+    (("float", 4, 32, "float", 4), "mxfp4"),
     (("float", 4, 32, "float", 8), "mxfp4-fp8"),
     (("float", 4, 16, None, None), "nvfp4"),
     (("float", 4, 16, "float", 4), "nvfp4"),
@@ -32,11 +35,14 @@ def format_of(config: Fields, fields: Fields, family: str) -> str:
     method = stated.get("quant_method")
     if method == "fp8":
         return _fp8(stated, config.get("expert_dtype", fields.get("expert_dtype", family == "deepseek_v4" and "fp4")))
-    if method == "mxfp4":
-        return "mxfp4"
+    if method in ("mxfp4", "mxfp8"):
+        return str(method)
     if method == "compressed-tensors":
-        groups = _section(stated, "config_groups")
-        found = {_compressed(_section(groups, name)) for name in groups}
+        named = _section(stated, "config_groups")
+        groups = [_section(named, name) for name in named]
+        # Attention is often stored in another format than the experts.
+        own = [group for group in groups if re.search(r"(?<!shared_)experts", str(group.get("targets")))]
+        found = {_compressed(group) for group in own or groups}
         return found.pop() if len(found) == 1 else unknown_form(f"{len(found)} kinds of config_groups")
     if method in ("modelopt", None) and (algorithm := stated.get("quant_algo")):
         return _MODELOPT.get(str(algorithm)) or unknown_form(f"quant_algo is {shown(algorithm)}")

@@ -129,7 +129,7 @@ class SubnormalCodesFlushed(_MXFP8):
 
     def unpack(self, words: Tensor) -> Tensor:
         codes = super().unpack(words)
-        return codes * (codes.abs() >= 2.0**-6)
+        return codes.masked_fill(codes.abs() < 2.0**-6, 0.0)
 
 
 @fault("codes")

@@ -61,11 +61,11 @@ class AnyFormat(AnyForm):
 
     def weighted(self, rows: Tensor, shares: Tensor, experts: Tensor, stacks: dict[str, Tensor]) -> Tensor:
         self.shares = shares if self.weighs_first and not self.geometry.weight_on_input else None
-        return (
-            super().weighted(rows, shares, experts, stacks)
-            if self.shares is None
-            else self.experts(rows, experts, stacks)
-        )
+        if self.shares is None:
+            outputs = super().weighted(rows, shares, experts, stacks)
+        else:
+            outputs = self.experts(rows, experts, stacks)
+        return outputs.double()  # a GPU sums the slots in any order
 
     def experts(self, rows: Tensor, experts: Tensor, stacks: dict[str, Tensor]) -> Tensor:
         first = self.linear(rows, experts, stacks, "gate_up", 1.0)
@@ -84,8 +84,8 @@ class AnyFormat(AnyForm):
         for some in busy.split(max(1, 2**22 // (out.shape[1] * rows.shape[1]))):
             codes = self.unpack(stacks[f"w_{name}"].index_select(0, some))
             scales = self.spread(self.scales(stacks, name, some), codes.shape)
-            for weight, (part, *operand) in zip(zip(codes, scales, strict=True), parts, strict=False):
-                part[:] = self.multiply(*operand, *weight)
+            for own_codes, own_scales, (part, values, factors) in zip(codes, scales, parts, strict=False):
+                part[:] = self.multiply(values, factors, own_codes, own_scales)
         bias = stacks.get(f"b_{name}")
         return self.narrowed(out if bias is None else out + bias[experts] * bias_times)
 
