@@ -156,7 +156,7 @@ class HighNibbleFirst(_MXFP4):
     """Takes the high nibble for the even element."""
 
     def nibbles(self, words: Tensor) -> Tensor:
-        return super().nibbles(words).unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        return super().nibbles(words >> 4 | words << 4)
 
 
 @fault("codes")
