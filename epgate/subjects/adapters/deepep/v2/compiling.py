@@ -17,6 +17,8 @@ import torch.distributed as dist
 from epgate.subjects.adapters.deepep.library import dense_ids, unfilled
 from epgate.subjects.adapters.deepep.v2.link import Mode, Shape, is_one_domain, new_buffer
 
+Step = Callable[[], object]
+
 
 def compile_shapes(
     package: Any, group: dist.ProcessGroup, device: torch.device, mode: Mode, shapes: Collection[Shape]
@@ -29,11 +31,12 @@ def compile_shapes(
     owned = new_buffer(package, group, size, replace(mode, deterministic=False), num_cpu_timeout_secs=-1)
     calls = [_Calls(package, owned.value, device, mode, shape) for shape in shapes]
     outward = {replace(call.shape, columns=0): call for call in calls}.values()
-    first = [call.dispatch for call in outward] + [call.dispatch_and_wait for call in outward if mode.cpu_sync]
+    first: list[Step] = [partial(owned.value.barrier, sequential=True), *(call.dispatch for call in outward)]
+    first += [call.dispatch_and_wait for call in outward if mode.cpu_sync]
     # These need a handle, and so the first kernels.
-    second = [call.combine for call in calls if call.shape.columns]
+    second: list[Step] = [call.combine for call in calls if call.shape.columns]
     second += [call.repeat for call in calls if call.shape.repeated]
-    for steps in ([*first, partial(owned.value.barrier, sequential=True)], second):
+    for steps in (first, second):
         for step in _share(steps, group):
             with _recorded(device), unfilled():
                 step()
@@ -41,7 +44,7 @@ def compile_shapes(
     owned.release()
 
 
-def _share(steps: list[Callable[[], object]], group: dist.ProcessGroup) -> list[Callable[[], object]]:
+def _share(steps: list[Step], group: dist.ProcessGroup) -> list[Step]:
     """This rank's. Nodes may not have a folder in common, so each compiles everything."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", group.size()))
     return steps[int(os.environ.get("LOCAL_RANK", group.rank())) :: ranks]

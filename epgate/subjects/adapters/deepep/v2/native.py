@@ -69,6 +69,7 @@ class _Native(V2Subject):
 
 class V2(_Native, OneRowARank):
     reduction = "rank_partials_v2"
+    link: Link
 
 
 class V2FP8(V2):
