@@ -50,7 +50,9 @@ class BlockBatch(Batch):
         yield batch
         batch = replace(batch, x=rows.renumbered(batch.x, later), grad=rows.renumbered(batch.grad, later))
         yield batch
-        yield replace(batch, routed=_scaled(batch.routed, -1.0), shared=batch.shared and _scaled(batch.shared, 2.0))
+        yield replace(
+            batch, routed=scaled_branch(batch.routed, -1.0), shared=batch.shared and scaled_branch(batch.shared, 2.0)
+        )
 
 
 Weights = Callable[[InputSpec, Routes], ExpertBatch]
@@ -69,10 +71,16 @@ def dense_batch(spec: InputSpec, routes: Routes) -> BlockBatch:
 
 
 def revealing_batch(spec: InputSpec, routes: Routes, close: bool = False) -> BlockBatch:
-    """Expert e writes one constant to each column c with c = e mod min(E, H), so the output shows the weights."""
-    geometry, columns = spec.geometry, Columns(spec, len(routes.ids))
+    """The output shows the routing weights."""
+    columns = Columns(spec, len(routes.ids))
     batch = _batch(spec, routes, columns, sparse_batch, close_biases if close else ordinary_gating)
-    values, exact = (1.0, 1.0), False
+    shared = batch.shared and scaled_branch(batch.shared, 0.0)
+    return replace(batch, routed=revealing_branch(batch.routed, columns), shared=shared)
+
+
+def revealing_branch(branch: Branch, columns: Columns) -> Branch:
+    """Expert e writes one constant to each column c with c = e mod min(E, H)."""
+    geometry, values, exact = branch.geometry, (1.0, 1.0), False
     if not quantises_activations(geometry):  # if it does, perhaps after the routing weight, and no value is exact
         with suppress(NotMeasured):
             point = exact_point(geometry)
@@ -90,14 +98,15 @@ def revealing_batch(spec: InputSpec, routes: Routes, close: bool = False) -> Blo
         down[:, moved(column, device), moved(column % geometry.intermediate, device)] = own
         return first, down
 
-    plain = replace(batch.routed.experts, experts=remembered(experts, geometry), biases=None)
-    routed = replace(batch.routed, experts=plain, exact=exact)
-    return replace(batch, routed=routed, shared=batch.shared and _scaled(batch.shared, 0.0))
+    plain = replace(branch.experts, experts=remembered(experts, geometry), biases=None)
+    return replace(branch, experts=plain, exact=exact)
 
 
 def scaled_batch(factor: float, spec: InputSpec, routes: Routes) -> BlockBatch:
     batch = block_batch(spec, routes)
-    return replace(batch, routed=_scaled(batch.routed, factor), shared=batch.shared and _scaled(batch.shared, factor))
+    return replace(
+        batch, routed=scaled_branch(batch.routed, factor), shared=batch.shared and scaled_branch(batch.shared, factor)
+    )
 
 
 def poisoned_batch(spec: InputSpec, routes: Routes) -> BlockBatch:
@@ -124,7 +133,7 @@ def _batch(spec: InputSpec, routes: Routes, columns: Columns, weights: Weights, 
     )
 
 
-def _scaled(branch: Branch, factor: float) -> Branch:
+def scaled_branch(branch: Branch, factor: float) -> Branch:
     """With its down projection times a power of two, or zero."""
 
     def experts(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:

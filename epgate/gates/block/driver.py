@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from epgate.gates.block import single_terms
 from epgate.gates.block.batch import block_batch, dense_batch, poisoned_batch, revealing_batch, scaled_batch
 from epgate.gates.block.call import BlockCall
 from epgate.gates.core.call import Call
@@ -20,6 +21,8 @@ VALUES: dict[str, Callable[[InputSpec, Routes], Batch]] = {
     "sensitive": dense_batch,
     "ordinary": dense_batch,
     "revealing": revealing_batch,
+    "one routed term": single_terms.routed_batch,
+    "one shared term": single_terms.shared_batch,
     "close biases": partial(revealing_batch, close=True),
     "large values": partial(scaled_batch, 2.0**40),
     "small values": partial(scaled_batch, 2.0**-40),

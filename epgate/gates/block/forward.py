@@ -15,6 +15,11 @@ def cases(builder: CaseBuilder, wants: bool = False) -> Iterator[Case]:
     yield builder.case("sparse experts", wants=wants)
     if builder.routing == "balanced":
         yield builder.case("normal experts", values="ordinary", wants=wants)
+        if wants:  # a marker for each token
+            few = {"max_tokens": builder.tokens(min(builder.geometry.max_tokens, markers_for(builder.geometry)))}
+            yield builder.case("one routed term", sizes=few, values="one routed term", wants=True)
+        if builder.geometry.shared_intermediate:
+            yield builder.case("one shared term", sizes={"max_tokens": 1}, values="one shared term", wants=wants)
         needed = covering_tokens(builder.geometry)
         tokens = builder.tokens(min(needed, markers_for(builder.geometry)))
         for first in range(0, needed, tokens):

@@ -43,6 +43,9 @@ class _RoundedWeights(Reference):
         super().__init__([batch], geometry, device, freedom_of(geometry, declared, exact_weights=False))
         self._error = growth(bf16=roundings)
 
+    def magnitudes(self, name: str, among: Ints) -> Tensor:
+        return self._oracles[0].size(name, torch.from_numpy(among))
+
     def _slack(self, name: str, among: Tensor) -> Tensor:
         slack = super()._slack(name, among)
         return slack if name == "weights" else slack + self._error * (self._oracles[0].size(name, among) + slack)
@@ -127,9 +130,15 @@ class BranchReference:
         }
 
     def _by_slot(self, name: str, tokens: Ints) -> Terms:
-        due = self.experts.expect(name, (tokens[:, None] * self._slots + np.arange(self._slots)).ravel())
+        slots = (tokens[:, None] * self._slots + np.arange(self._slots)).ravel()
+        due = self.experts.expect(name, slots)
         if self._branch.exact and name == OUT:  # only the weight is narrowed, and then multiplied in
             slack: Tensor | float = due.exact.abs() * growth(bf16=self._roundings + 2, fp32=1)
+        elif self._branch.exact and name == "weights":  # the products with exact outputs, and their sum
+            geometry = self._branch.geometry
+            # By channels, the first sum's terms and result are rounded too.
+            error = growth(bf16=4, fp32=2 * (geometry.hidden + geometry.intermediate))
+            slack = self.experts.magnitudes(name, slots) * error
         else:
             slack = due.slack() if callable(due.slack) else due.slack
         shape = len(tokens), self._slots, -1

@@ -14,6 +14,7 @@ from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.diagonal import diagonal_batch, width
 from epgate.gates.experts.form import formula
+from epgate.gates.experts.lookalike import rule_out_lookalike
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import model_widths, small
 from epgate.gates.quantised.stacks import quantises_activations
@@ -88,6 +89,7 @@ def _sweep(context: RankContext) -> None:
         x = x[call.span][at]
         value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
         _compare(call, "experts", name, call.out[at, :count], x, value)
+        rule_out_lookalike(call, curves, x[:, 0])
         if (d_x := call.results.get("x")) is not None:
             if by_up:
                 _compare(call, "backward", f"the slope of {name} in up", d_x[at, count : 2 * count], x, by_up)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from epgate.oracles.interval import Interval
 
@@ -36,9 +37,20 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Lookalike:
+    """Another curve of the gate, which lies within the bound of the right one."""
+
+    name: str
+    value: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor], Tensor]
+    apart: tuple[float, float]  # between these gates, both differ from the right ones by many BF16 roundings
+
+
+@dataclass(frozen=True)
 class Formula:
     gate: Curve
     up: Curve | None  # None: the first weight is [E,I,H], and the gate's curve is the activation
+    lookalike: Lookalike | None = None
 
 
 def one(like: Interval) -> Interval:

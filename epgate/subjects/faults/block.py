@@ -55,6 +55,15 @@ class BlockIgnoresGroups(_LikeV3):
 
 
 @fault("choice")
+class BlockScoresBySoftmax(_LikeV3):
+    """Weighs its chosen experts by a softmax, where the recipe has a sigmoid."""
+
+    def route(self, logits: Tensor, more: More) -> tuple[Tensor, Tensor]:
+        ids, _ = super().route(logits, more)
+        return ids, self.router.weigh(logits.softmax(dim=1).gather(1, ids))
+
+
+@fault("choice")
 class BlockSkipsRenormalising(_LikeQwen35):
     """Uses the chosen probabilities as they are."""
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from epgate.subjects.faults import fault
 from epgate.subjects.faults.forms_sound import AnyForm
@@ -91,6 +91,16 @@ class QuickGelu(_Only):
 
     def gate(self, gate: Tensor) -> Tensor:
         return gate * (1.702 * gate).sigmoid()
+
+
+@fault("activation")
+class GeluByErf(_Only):
+    """Gates with the erf form of GELU, where the model has the tanh form."""
+
+    activations = ("geglu",)
+
+    def gate(self, gate: Tensor) -> Tensor:
+        return gelu(gate)
 
 
 @fault("activation")
