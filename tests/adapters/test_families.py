@@ -1,4 +1,4 @@
-"""Each family's experts in transformers, against docs/model-forms.md. They run in this process, to import it once."""
+"""Each family's experts in transformers, against docs/results.md. They run in this process, to import it once."""
 
 import importlib
 import os
@@ -21,7 +21,8 @@ from epgate.subjects.registry import BUILT_IN
 
 pytestmark = pytest.mark.skipif("EPGATE_THIRD_PARTY" not in os.environ, reason="run by .ci/adapters")
 
-PAGE = (Path(__file__).parents[2] / "docs/model-forms.md").read_text()
+RESULTS = (Path(__file__).parents[2] / "docs/results.md").read_text()
+PAGE = RESULTS.partition("### The experts of transformers")[2].partition("\n#")[0]
 ROWS = re.findall(r"^\| `(transformers-\S+)` \| `(\S+)` \| (.*) \|$", PAGE, re.MULTILINE)
 MODES = [
     *((gate, "balanced") for gate in ("forward", "activation", "arithmetic", "payload", "gradients")),

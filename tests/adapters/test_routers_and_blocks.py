@@ -1,4 +1,4 @@
-"""docs/routers-and-blocks.md's results against the real libraries. `.ci/adapters` installs those, and turns this on."""
+"""docs/results.md's routers and blocks against the real libraries. `.ci/adapters` installs those, and turns this on."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from tests.routing.in_process import failures, followed
 pytestmark = pytest.mark.skipif("EPGATE_THIRD_PARTY" not in os.environ, reason="run by .ci/adapters")
 
 ROOT = Path(__file__).parents[2]
-SECTION = (ROOT / "docs/routers-and-blocks.md").read_text().partition("## Real routers and blocks")[2]
+SECTION = (ROOT / "docs/results.md").read_text().partition("### Real routers and blocks")[2].partition("\n#")[0]
 ROWS = [
     (subject, family, failing)
     for subjects, family, failing in re.findall(r"^\| (`.*?`) \| ([\w.-]+) \|(.*)\|$", SECTION, re.MULTILINE)
