@@ -339,6 +339,20 @@ def test_a_stale_failure_holds_back_passes_that_never_ran_its_code(project, reme
     assert project.verify().code == 0
 
 
+def test_a_stale_failure_on_a_capture_is_mended_by_that_capture(project):
+    (extra := project.folder / "extra.py").write_text("A = 1\n")
+    project.measure(
+        only=lambda mode: (mode.gate.name, mode.routing) == ("delivery", "skewed"),
+        change={"delivery": FAIL | {"routing": "step.pt", "routing_sha256": "1" * 64}},
+        setting={"capture": {"name": "step.pt", "sha256": "2" * 64, "tokens": 9}},
+        seen=[["module", str(extra), sha256_of(extra), "extra"]],
+    )
+    project.measure()
+    extra.write_text("A = 2\n")
+    (command,) = commands(project.verify(as_json=True))
+    assert command[-2:] == ["--capture", "step.pt"] and "--routing" not in command
+
+
 def test_a_stale_failure_in_code_that_has_since_passed_at_another_size_is_noted(project):
     project.measure(setting={"geometry": OLMOE}, change={"delivery": FAIL})
     (project.folder / "helper.py").write_text("SCALE = 2\n")

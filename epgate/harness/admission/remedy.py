@@ -40,6 +40,10 @@ class Remedies:
         for (world, setting), gaps in worlds.items():
             stated: dict[str, Any] = {"subjects": spec.given, "worlds": [world] if world else []}
             stated |= self._narrowing(assessment, gaps) | self.setting(assessment, setting) | self._files
+            if capture := setting and setting.capture:  # a receipt has only the base names of its files
+                files = {"capture": capture.name, "checkpoint": capture.checkpoint, "layer": capture.layer}
+                stated = {name: value for name, value in stated.items() if name not in ("routings", "share")}
+                stated |= {name: value for name, value in files.items() if value is not None}
             found |= dict.fromkeys(gaps, prefix + command_line(["run", *as_words(stated)]))
         return found
 

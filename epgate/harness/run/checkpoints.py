@@ -23,7 +23,6 @@ class Checkpoints:
 
     def __init__(self, run: str, signing: Signing, out: Path) -> None:
         self.on_new_file: Callable[[Path], None] = lambda path: None
-        self.started = False
         self._run, self._signing, self._out = run, signing, out
         self._measurements: Sequence[Measurement] = ()
         self._paths: dict[Measurement, Path] = {}
@@ -33,8 +32,9 @@ class Checkpoints:
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
 
     def start(self, measurements: Sequence[Measurement]) -> None:
-        self.started, self._measurements = True, measurements
+        self._measurements = measurements
         for measured in measurements:
+            measured.keeps = True
             measured.on_change, measured.on_failure = self._save_soon, self._save
         self._thread.start()
 

@@ -1,5 +1,6 @@
 """The results of one subject in one setting, as its modes run in any order, and the receipt that they come to."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -44,6 +45,7 @@ class Measurement:
         self.results: dict[ModePlan, Result] = {}
         self.failures: list[FailedCase] = []
         self.internal = False  # a gate crashed
+        self.keeps = False  # what has ended counts even if the run is then interrupted
         self.finished = False  # its ranks have shut down
         self.halted = False  # by --fail-fast
         self.stops_at: Callable[[Result], bool] = lambda failure: False
@@ -62,7 +64,7 @@ class Measurement:
 
         def record(ended: bool) -> Result:
             if not failed_before:
-                self.results[mode] = self._result(mode, done).model_copy(update={"kept": ended})
+                self.results[mode] = self._result(mode, done).model_copy(update={"kept": ended and self.keeps})
             return self.results[mode]
 
         try:
@@ -101,17 +103,23 @@ class Measurement:
         """
         complete = self.finished
         results = self._results()
-        return self._receipt(run, complete, results, self._code(others))
+        return self._receipt(run, complete, results, self._code(others), self._first_git_state)
 
     def receipt(self, run: str, complete: bool, others: Iterable["Measurement"] = ()) -> Receipt:
         """`others` are the run's other settings, whose ranks may have written what these ranks read."""
+        git = git_state(self.plan.subject.spec)
         try:
-            return self._receipt(run, complete, self._results(), self._code(others))
+            return self._receipt(run, complete, self._results(), self._code(others), git)
         except CodeChanged as change:
             # Not even a failure is evidence about the code that is there now.
             void = {"verdict": "not_measured", "reason": str(change), "kept": False}
             results = [result.model_copy(update=void) for result in self._results()]
-            return self._receipt(run, False, results, bind(self.plan.subject.spec, ()))
+            return self._receipt(run, False, results, bind(self.plan.subject.spec, ()), git)
+
+    @functools.cached_property
+    def _first_git_state(self) -> schema.Git | None:
+        """Asking git again would be most of a checkpoint's cost."""
+        return git_state(self.plan.subject.spec)
 
     def _results(self) -> list[Result]:
         results = self.results.copy()
@@ -121,7 +129,9 @@ class Measurement:
         elsewhere = (event for other in others for event in other.runner.seen)
         return bind(self.plan.subject.spec, self.runner.seen.copy(), elsewhere)
 
-    def _receipt(self, run: str, complete: bool, results: list[Result], code: schema.Code) -> Receipt:
+    def _receipt(
+        self, run: str, complete: bool, results: list[Result], code: schema.Code, git: schema.Git | None
+    ) -> Receipt:
         subject = self.plan.subject
         if complete:
             results = [result.model_copy(update={"kept": False}) for result in results]
@@ -137,7 +147,7 @@ class Measurement:
             complete=complete,
             seed=self.request.seed,
             suite=self._suite,
-            git=git_state(subject.spec),
+            git=git,
             environment=schema.Environment(epgate=epgate.__version__, **subject.environment),
             subject=schema.Subject.model_validate(
                 {"kind": None, **declared, "name": subject.spec.name, "options": self.request.options, "code": code}

@@ -69,7 +69,7 @@ class Session:
         """Binds and writes every receipt once more, so that a file which changed at any time voids them all."""
         self.checkpoints.stop()
         receipts = [
-            measured.receipt(self.run, complete or (self.checkpoints.started and measured.finished), self.measurements)
+            measured.receipt(self.run, complete or (measured.keeps and measured.finished), self.measurements)
             for measured in self.measurements
         ]
         verdicts = [measured.verdict(receipt) for measured, receipt in zip(self.measurements, receipts, strict=True)]
