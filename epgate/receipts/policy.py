@@ -119,6 +119,7 @@ class Policy(Record):
     max_age: Age | None = None
     accept_suites: Many[Sha256] = ()
     ignore_variables: Many[Text] = ()
+    ignore_patches: Many[Text] = ()
     waive: Many[Waiver] = ()
 
 

@@ -50,6 +50,9 @@ class SourceFile(Place):
         default=None,
         description="Another way to it: `./PATH` from the working directory, `$VARIABLE/PATH`, or from the root.",
     )
+    by_option: str | None = Field(
+        default=None, description="`@N/PATH`: from where the options' Nth string leads, counted from 0 by their names."
+    )
     check: FileCheck = Field(
         default="always",
         description="`if-present`: it lies in a cache, which may be empty. `guard`: a shared object that is built or "
@@ -70,6 +73,14 @@ class Variable(Record):
     name: str
     value: str | None = Field(default=None, description="A switch or small number, `a path`, a digest, or null: unset.")
     set_to: tuple[str | None, ...] = Field(default=(), description="Other values that the subject or the run gave it.")
+
+
+class Values(Record):
+    """The data that a module held throughout the run, and that it would hold in any process."""
+
+    holder: str = Field(description="The path of a bound file, or the name of a module of a bound library.")
+    in_library: bool = False
+    digests: tuple[tuple[str, str], ...] = Field(description="Each name, or `Class.name`, with a short digest.")
 
 
 class Unbound(Record):
@@ -106,9 +117,11 @@ class Code(Record):
         default=(), description="Where an import looked, without a suffix. A new module there would change what runs."
     )
     absent: tuple[str, ...] = Field(default=(), description="Modules that it tried to import, and that were not there.")
+    absent_for_libraries: tuple[str, ...] = Field(default=(), description="The same, where a library tried.")
     present: tuple[Place, ...] = Field(default=(), description="Files of which it asked only whether they exist.")
     missing: tuple[Place, ...] = Field(default=(), description="Files that it looked for, and that were not there.")
     listings: tuple[Listing, ...] = ()
+    values: tuple[Values, ...] = ()
     variables: tuple[Variable, ...] = ()
     unbound: tuple[Unbound, ...] = ()
 

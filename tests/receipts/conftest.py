@@ -72,7 +72,7 @@ class Project:
     def receipt(self, world=8, *, only=None, change=None, subject=None, setting=None, seen=(), **fields):
         """All modes pass. `only` keeps some; `change` maps a gate, or a gate and routing, to other fields."""
         spec, helper = self.spec, str(self.folder / "helper.py")
-        code = bind(spec, [["module", helper, sha256_of(helper), "helper"], *seen])
+        code = bind(spec, [["module", helper, sha256_of(helper), "helper"], *seen], (), (subject or {}).get("options"))
         subject = {"name": spec.name, "kind": "transport", "limits": {}, "features": (), "code": code} | (subject or {})
         setting = SETTING | {"world": world} | (setting or {})
         results = []

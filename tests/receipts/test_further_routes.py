@@ -7,10 +7,12 @@ import sys
 
 import pytest
 
+from epgate.harness.provenance.code import CodeChanged
 from epgate.harness.provenance.digests import sha256_of
 from epgate.harness.provenance.events import LeftOut
 from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.spec import parse
+from epgate.harness.provenance.trainer import new_plugins
 
 
 @pytest.mark.parametrize("named", ["tables/t.json", "tables", "."])
@@ -33,7 +35,7 @@ def test_an_option_that_points_into_the_first_checkout_is_followed_there(project
     table.write_text("2")
     assert (verify().code, guard()) == (3, "the copy of tables/t.json that an option names has changed")
     table.unlink()
-    assert (verify().code, "an option names" in verify().text, bool(guard())) == (0, True, named == "tables/t.json")
+    assert (verify().code, "an option names" in verify().text, bool(guard())) == (0, True, named != ".")
 
 
 def test_an_absolute_path_in_a_bound_file_is_followed_from_another_checkout(measure, write, tmp_path):
@@ -146,3 +148,139 @@ def test_a_patch_over_what_is_inherited_decorated_or_imported_is_refused(project
     finally:
         for module in ("mine", "helper"):
             sys.modules.pop(module, None)
+
+
+NEEDS_CC = pytest.mark.skipif(shutil.which("cc") is None or sys.platform != "linux", reason="needs cc on Linux")
+
+
+def test_an_option_is_followed_only_to_the_files_that_it_led_to(project, write, tmp_path):
+    """Its folder ends in the same name as one of the project's, which the subject reached by itself."""
+    write({"project/tables/t.json": "1", "data/tables/t.json": "2", "data/tables/u.json": "3"})
+    options = {"scale": 2, "folders": [str(tmp_path / "data/tables")]}
+    seen = [["file", str(path), sha256_of(path)] for path in (project.folder / "tables/t.json",)]
+    seen += [["missing", str(tmp_path / "data/tables/h200.json")]]
+    receipt = project.receipt(subject={"options": options}, seen=seen)
+    guard = lambda: Checkout(project.spec, running=Running(), options=options).evidence("", receipt)  # noqa: E731
+    assert (guard().stale, guard().doubts) == (None, ())
+    write({"data/tables/h200.json": ""})
+    assert "h200.json is new" in guard().stale
+
+
+def test_the_guard_follows_a_relative_option_that_the_subject_made_absolute(project, write, tmp_path, monkeypatch):
+    write({"project/t.json": "1", "elsewhere/t.json": "2"})
+    table, options = project.folder / "t.json", {"table": "t.json"}
+    receipt = project.receipt(subject={"options": options}, seen=[["file", str(table), sha256_of(table)]])
+    for folder, refusal in (
+        (tmp_path, None),
+        (tmp_path / "elsewhere", "the copy of t.json that an option names has changed"),
+    ):
+        monkeypatch.chdir(folder)
+        assert Checkout(project.spec, running=Running(), options=options).evidence("", receipt).stale == refusal
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "os.access(HERE / 'a', os.R_OK), os.path.lexists(HERE / 'b'), (HERE / 'logs').resolve()\n"
+        "try: (HERE / 'c').stat()\nexcept OSError: pass",
+        pytest.param("subprocess.run('test -f a; test -r b; cat c', shell=True, cwd=HERE)", marks=NEEDS_CC),
+    ],
+    ids=["in Python", "in a shell"],
+)
+def test_a_file_that_was_only_looked_for_is_bound_as_missing(measure, write, body):
+    measured = measure(body)
+    write({"work/logs/run.log": ""})
+    assert measured.stale() is None
+    for name in ("c", "b", "a"):
+        write({f"work/{name}": ""})
+        assert measured.stale().startswith(name)
+
+
+@NEEDS_CC
+@pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
+@pytest.mark.parametrize("state", ["cold", "up to date"])
+def test_a_new_header_that_would_hide_a_measured_one_is_stale(measure, write, tmp_path, state):
+    rule = "k.so: $(wildcard src/*.c)\n\tcc -Ifirst -Isecond -shared -fPIC $^ -o $@\n"
+    write({"work/Makefile": rule, "work/src/k.c": "#include <k.h>\n#include <lib/l.h>\nint f(void) { return N; }"})
+    write({"work/first/README": "", "work/second/k.h": "#define N 1", "work/second/lib/l.h": ""})
+    if state != "cold":
+        subprocess.run(["make", "-s", "-C", tmp_path / "work"], check=True)
+    measured = measure("subprocess.run(['make', '-s'], cwd=HERE, check=True), ctypes.CDLL(HERE / 'k.so')")
+    write({"work/first/other.h": "", "work/first/lib/notes.txt": ""})
+    assert (measured.stale(), measured.copied("k.so").refusal()) == (None, None)
+    for name in ("first/k.h", "first/lib/l.h", "src/more.c"):
+        write({f"work/{name}": ""})
+        assert f"{name} is new" in measured.stale()
+        (tmp_path / "work" / name).unlink()
+
+
+JIT = """\
+cache = Path(os.environ['DG_JIT_CACHE_DIR'], 'kernel.0')
+if not cache.exists():
+    (draft := cache.with_name('draft')).mkdir(parents=True)
+    (draft / 'kernel.cu').write_text('#include <cute.h>')
+    subprocess.run(['cc', '-xc', '-E', f'-I{HERE}/inc', 'kernel.cu', '-o', 'kernel.cubin'], cwd=draft, check=True)
+    draft.rename(cache)
+(cache / 'kernel.cubin').read_bytes()"""
+
+
+@NEEDS_CC
+def test_a_kernel_from_a_jits_cache_binds_the_headers_that_it_was_compiled_from(measure, write, tmp_path):
+    write({"work/inc/cute.h": "int one;"})
+    for _ in ("cold", "warm"):
+        measured = measure(JIT, DG_JIT_CACHE_DIR=str(tmp_path / "jit"))
+        assert [file.path for file in measured.code.files] == ["s.py", "inc/cute.h"]
+    write({"work/inc/cute.h": "int two;"})
+    with pytest.raises(CodeChanged, match=r"compiled before cute\.h changed, so empty that cache"):
+        measure(JIT, DG_JIT_CACHE_DIR=str(tmp_path / "jit"))
+
+
+TUNED_LIBRARY = """\
+import importlib.util, os
+HERE = os.path.dirname(__file__)
+os.path.exists(f"{HERE}/configs/E=64,H200.json"), os.listdir(f"{HERE}/nearest")
+FOUND = [importlib.util.find_spec(name) for name in ("deep_gemm", "some_logger")]
+"""
+
+
+def test_what_a_library_looked_for_is_bound(measure, write, tmp_path, monkeypatch):
+    site = tmp_path / "venv/lib/python3/site-packages"
+    monkeypatch.setattr("epgate.harness.provenance.naming._PYTHON", (f"{tmp_path}/venv/lib/",))
+    write({site / "serve/__init__.py": TUNED_LIBRARY, site / "serve/nearest/8.json": ""})
+    write({site / "serve-1.0.dist-info/METADATA": "Name: serve\nVersion: 1.0\n"})
+    write({site / "serve-1.0.dist-info/RECORD": "serve/__init__.py,,\nserve/nearest/8.json,,\n"})
+    monkeypatch.syspath_prepend(site)
+    measured = measure("import serve", path=[site])
+    write({site / "some_logger.py": ""})
+    found = measured.evidence(running=Running())
+    assert (found.stale, "some_logger" in found.doubts[0]) == (None, True)
+    write({site / "deep_gemm.py": ""})
+    assert (measured.stale(), "without deep_gemm" in measured.refusal()) == (None, True)
+    for name in ("serve/nearest/16.json", "serve/configs/E=64,H200.json"):
+        write({site / name: ""})
+        assert f"{name} is new" in measured.stale()
+
+
+def test_torch_compile_binds_its_variables_whoever_read_them(measure, monkeypatch):
+    measured = measure("'torch.compile'; os.getenv('VLLM_HOST_IP'), os.getenv('VLLM_DP_RANK')")
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS", "VLLM_HOST_IP", "VLLM_DP_RANK"):
+        monkeypatch.setenv(name, "1")
+    assert measured.refusal() is None
+    monkeypatch.setenv("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1")
+    assert "TORCHINDUCTOR_EMULATE_PRECISION_CASTS was unset" in measured.refusal()
+
+
+@NEEDS_CC
+def test_nccls_settings_and_plugins_are_bound(measure, project, write, tmp_path, monkeypatch):
+    write({"work/k.c": "", "home/other": ""})
+    subprocess.run(["cc", "-shared", "k.c", "-o", "libnccl.so.2"], cwd=tmp_path / "work", check=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    measured = measure("ctypes.CDLL(HERE / 'libnccl.so.2')")
+    monkeypatch.setenv("HOME", str(tmp_path / "another"))
+    assert measured.refusal() is None
+    write({"another/.nccl.conf": "NCCL_ALGO=Tree"})
+    assert (measured.stale(), measured.refusal()) == (None, "~/.nccl.conf is new, and the subject looks for it")
+    receipt = project.receipt(setting={"backend": "nccl"})
+    assert [*new_plugins(receipt, ["/opt/lib/libnccl.so.2", "/opt/lib/libnccl-net.so.1"])] == [
+        "it was measured without the NCCL plugin libnccl-net, which is loaded here"
+    ]

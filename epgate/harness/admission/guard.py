@@ -131,7 +131,7 @@ class _Intent:
         """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
         receipt_files = read_receipts(folders, list(policy.trusted.values()), lean=True)
-        running = Running(self.subject, policy.policy.ignore_variables)
+        running = Running(self.subject, policy.policy.ignore_variables, policy.policy.ignore_patches)
         checkout = Checkout(self.spec, policy.policy.accept_suites, running=running, options=self.options)
         evidence = judging.gather(checkout, receipt_files)
         kinds = {item.receipt.subject.kind for item in evidence if item.stale is None} - {None}

@@ -19,6 +19,8 @@ class Attribution:
         self.read: set[str] = set()  # the files bound so far
         self.packages: set[str] = set()  # the top-level folders and files of the libraries bound so far
         self.named: set[str] = set()  # modules that bound code names, and that are not bound yet
+        self.modules: set[str] = set()  # the names of the bound files that are modules
+        self.spoken: set[str] = set()  # every module that those name or import
         self._thread = threading.local()
 
     def is_bound(self, file: str) -> bool:

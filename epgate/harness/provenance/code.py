@@ -4,25 +4,28 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from epgate.harness.provenance import products, sources
+from epgate.harness.provenance.bound_values import bound_values
 from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.events import LeftOut, LibraryUse, Mark, Use
 from epgate.harness.provenance.libraries import Installations
-from epgate.harness.provenance.naming import PATTERN, FileNaming, fixed_place, is_system, matching
-from epgate.harness.provenance.places import PACKAGE, find_module, home, module_files, site_of
+from epgate.harness.provenance.looked_for import LookedFor
+from epgate.harness.provenance.naming import fixed_place, is_system
+from epgate.harness.provenance.observed import Observed, as_text, is_intermediate
+from epgate.harness.provenance.option_paths import OptionPaths
+from epgate.harness.provenance.places import PACKAGE, find_module, home, site_of
 from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.receipts.schema import Code, FileCheck, Library, Listing, Place, SourceFile, Unbound, Variable
+from epgate.receipts.schema import Code, FileCheck, Library, Place, SourceFile, Unbound, Variable
 
 _BOOKKEEPING = re.compile(r"\.ninja_\w+|build\.ninja|lock|.*\.so\.lock")
 _COMPILER = re.compile(r"(.+)/bin/([\w-]+-)?(gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
 _QUOTED_PATH = re.compile(rb"""(?:["']|[=:] *|-I)(/[^\s"'{}$*]+)""")
 _MOST_NAMES = 24
-_MOST_MATCHES = 1000
 _LARGEST_TEXT = 1 << 20
 
 
@@ -30,43 +33,35 @@ class CodeChanged(RuntimeError):
     """The subject's code was edited while it was being measured, so no one version of it was."""
 
 
-def bind(spec: SubjectSpec, seen: Iterable[Any], elsewhere: Iterable[Any] = ()) -> Code:
+def bind(
+    spec: SubjectSpec, seen: Iterable[Any], elsewhere: Iterable[Any] = (), options: Mapping[str, object] | None = None
+) -> Code:
     """`seen` is everything that the ranks' tracers drained, in any order. `elsewhere` is what other ranks saw."""
-    return _Binding(spec, seen, elsewhere).code()
+    return _Binding(Observed(spec, seen, elsewhere, OptionPaths(options or {}))).code()
 
 
 class _Binding:
-    def __init__(self, spec: SubjectSpec, seen: Iterable[Any], elsewhere: Iterable[Any]) -> None:
-        self._spec = spec
-        self._events: dict[str, list[tuple[str, ...]]] = defaultdict(list)
-        for kind, *rest in sorted({tuple(event) for event in seen}):
-            self._events[kind].append(tuple(rest))
-        self._made = {path for (path,) in self._events["made"]} | {e[1] for e in elsewhere if e[0] == "made"}
-        self._made.discard(spec.file)
-        self._began = min((int(began) for (began,) in self._events["began"]), default=0)
-        self._naming = FileNaming(spec, {event[0]: event[1] for event in self._events["location"]})
-        self._unbound: dict[str, set[str]] = defaultdict(set)
-        for reason, name in self._events["unbound"]:
-            self._unbound[reason].add(name)
-        compilers = (match[1] for (path,) in self._events["started"] if (match := _COMPILER.fullmatch(path)))
+    def __init__(self, run: Observed) -> None:
+        self._run = run
+        compilers = (match[1] for (path,) in self._run.events["started"] if (match := _COMPILER.fullmatch(path)))
         toolkits = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
         self._toolchains = [
             Path(folder)
             for folder in (*compilers, *toolkits)
-            if folder != "/usr/local" and not self._naming.folder.is_relative_to(folder)
+            if folder != "/usr/local" and not self._run.naming.folder.is_relative_to(folder)
         ]
-        self._relative = {event[0]: event[1] for event in self._events["relative"]}
-        self._bound: dict[str, list[SourceFile]] = {}
         self._inputs: dict[str, str] = {}  # the files that a product of this run may have been made from
+        self._reads_back = False  # whether a rank read a lasting file that a run wrote
+        self._kernels: dict[str, str] = {}  # what this run compiled into a JIT's cache, with its digest
 
     def code(self) -> Code:
-        spec = self._spec
-        own = self._naming.place(Use("module", spec.file, ""))
+        spec = self._run.spec
+        own = self._run.naming.place(Use("module", spec.file, ""))
         if (own_digest := sha256_if_there(spec.file)) is None:
             raise CodeChanged(f"{own.path} was removed while {spec.name} was being measured")
         uses: dict[str, list[Use]] = defaultdict(list)
         for kind in ("module", "file"):
-            for event in self._events[kind]:
+            for event in self._run.events[kind]:
                 uses[event[0]].append(Use(kind, *event))
         if any(use.sha256 != own_digest for use in uses.pop(spec.file, ())):
             raise self._changed(own.path)
@@ -82,12 +77,20 @@ class _Binding:
             waiting += new.values()
         libraries = self._libraries()
         self._remember_products()
-        files = {file for files in self._bound.values() for file in files}
+        files = {file for files in self._run.bound.values() for file in files}
         files |= {*self._through_links(), *self._spelt_out()}
         self._name_unimported(uses)
-        asked = {name for folder, name in self._events["lookup"] if not folder} - sys.stdlib_module_names
+        asked = {name for folder, name in self._run.events["lookup"] if not folder} - sys.stdlib_module_names
         asked -= {use.module for some in uses.values() for use in some}
         asked -= {module.partition(".")[0] for library in libraries for module in library.modules}
+        sought = (
+            {name for (name,) in self._run.events["sought"] if name.isidentifier()} - sys.stdlib_module_names - asked
+        )
+        looked_for = LookedFor(self._run)
+        names = {spec.file: own.path} | {name: some[0].path for name, some in self._run.bound.items() if some}
+        values, left_out = bound_values(self._run.events["values"], names, files_differ=self._reads_back)
+        if left_out:
+            self._run.unbound[LeftOut.VALUES] = left_out
         return Code(
             files=(
                 SourceFile(origin=own.origin, path=own.path, sha256=own_digest),
@@ -95,47 +98,52 @@ class _Binding:
             ),
             libraries=libraries,
             entry=spec.entry,
-            lookups=_ordered(self._lookups()),
+            lookups=looked_for.lookups(),
             absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
-            present=_ordered(self._present(uses)),
-            missing=_ordered(self._missing()),
-            listings=(*self._listings(), *self._matches()),
+            absent_for_libraries=tuple(sorted(name for name in sought if not find_module(name, sys.path))),
+            present=looked_for.present(uses),
+            missing=looked_for.missing(),
+            listings=looked_for.listings(),
+            values=values,
             variables=tuple(self._variables()),
-            unbound=tuple(_unbound(reason, names) for reason, names in sorted(self._unbound.items())),
+            unbound=tuple(_unbound(reason, names) for reason, names in sorted(self._run.unbound.items())),
         )
 
     def _changed(self, what: str) -> CodeChanged:
-        return CodeChanged(f"{what} changed while {self._spec.name} was being measured, or differs between nodes")
+        return CodeChanged(f"{what} changed while {self._run.spec.name} was being measured, or differs between nodes")
 
     def _file(self, uses: list[Use]) -> dict[str, str]:
         """Bind one file, or say why not. Returns the inputs of the earlier run that made it, which are bound for it."""
-        naming, name = self._naming, uses[0].path
+        naming, name = self._run.naming, uses[0].path
         path, now = Path(name), sha256_if_there(name)
         mapped = any(use.has(Mark.MAPPED) for use in uses)
         by_programs = all(use.has(Mark.PROGRAM) for use in uses)
         unchanged = all(use.sha256 == now for use in uses)
         if cache := naming.keyed_cache(path):
-            self._unbound[LeftOut.COMPILED].add(cache)
-            return {}
+            self._run.unbound[LeftOut.COMPILED].add(cache)
+            return self._behind_kernel(uses, now, cache) if now else {}
         if by_programs and any(path.is_relative_to(folder) for folder in self._toolchains):
-            self._unbound[LeftOut.SYSTEM].add("a compiler's own files")
+            self._run.unbound[LeftOut.SYSTEM].add("a compiler's own files")
             return {}
-        earlier = [use for use in uses if int(use.changed_ns) < self._began]  # as it was before the run
+        earlier = [use for use in uses if int(use.changed_ns) < self._run.began]  # as it was before the run
         # A rank may have died before it could tell of what it wrote.
-        made = name in self._made or (not earlier and naming.is_temporary(path))
+        made = name in self._run.made or (not earlier and naming.is_temporary(path))
         inputs = products.inputs_of(name, now) if now and (unchanged or made) else None
         current = inputs is not None and all(sha256_if_there(file) == digest for file, digest in inputs.items())
         managed = (
-            is_system(name, self._spec.file) or naming.in_cache(path) or any(use.has(Mark.DEPENDENCY) for use in uses)
+            is_system(name, self._run.spec.file)
+            or naming.in_cache(path)
+            or any(use.has(Mark.DEPENDENCY) for use in uses)
         )
         if mapped and (made or current or managed):
             self._add(uses, "guard")
-        elif _BOOKKEEPING.fullmatch(path.name) or (by_programs and _is_intermediate(path)):
-            self._unbound[LeftOut.COMPILED].add(f"*{path.suffix}" if path.suffix else path.name)
+        elif _BOOKKEEPING.fullmatch(path.name) or (by_programs and is_intermediate(path)):
+            self._run.unbound[LeftOut.COMPILED].add(f"*{path.suffix}" if path.suffix else path.name)
         elif made and inputs is None and earlier and all(use.sha256 == now for use in earlier):
             self._add(earlier, "if-present")  # an input, which the run wrote back as it was
         elif made or current:
-            self._unbound[LeftOut.WRITTEN].add(path.name)
+            self._reads_back |= not (by_programs or naming.is_temporary(path))
+            self._run.unbound[LeftOut.WRITTEN].add(path.name)
         else:
             place = naming.place(uses[0])
             outside = place.origin in ("home", "machine")
@@ -145,51 +153,78 @@ class _Binding:
             self._add(uses, "if-present" if naming.in_cache(path) or (outside and by_programs) else "always")
             if not any(use.kind == "module" for use in uses) and now:
                 self._inputs[name] = now
+                self._run.headers |= {name} if any(use.has(Mark.PROGRAM) for use in uses) else set()
         return inputs if inputs and current and not made else {}
+
+    def _behind_kernel(self, uses: list[Use], digest: str, cache: str) -> dict[str, str]:
+        """The headers that a cached kernel was compiled from. A JIT's key leaves some out, such as CUTLASS's."""
+        path = Path(uses[0].path)
+        if path.suffix not in (".cubin", ".so") or not any(path.parent.glob("*.cu")):
+            return {}
+        if (inputs := products.inputs_of(str(path), digest)) is None:
+            if all(int(use.changed_ns) >= self._run.began for use in uses):
+                self._kernels[str(path)] = digest
+            return {}
+        # Checkouts may share a cache, and a header that the JIT reads itself is in its key.
+        modules = ((Path(e[0]).parents, e[2]) for e in self._run.events["module"] if len(e) > 2 and e[2])
+        tops = {up[min(name.count("."), len(up) - 1)] for up, name in modules if PACKAGE not in up}
+        keyed = {use.path for event in self._run.events["file"] if not (use := Use("file", *event)).has(Mark.PROGRAM)}
+        found = {}
+        for name, then in inputs.items():
+            ours = self._run.naming.in_project(Path(name)) or not tops.isdisjoint(Path(name).parents)
+            if ours and name not in keyed and (now := sha256_if_there(name)):
+                if now != then:
+                    raise CodeChanged(
+                        f"a kernel in the cache {cache} was compiled before {os.path.basename(name)} changed, "
+                        "so empty that cache and measure again"
+                    )
+                found[name] = then
+        return found
 
     def _add(self, uses: list[Use], check: FileCheck) -> None:
         best = max(uses, key=lambda use: (bool(use.module), use.has(Mark.ON_PATH), bool(use.relative)))
-        path, place = Path(best.path), self._naming.place(best)
-        reached_by = self._naming.reached_by(best, place)
+        path, place = Path(best.path), self._run.naming.place(best)
+        reached_by = self._run.naming.reached_by(best, place)
+        # An option that names the whole checkout is not how the subject found its own modules.
+        own = best.module and self._run.options.way_to(Path(self._run.spec.file))
+        by_option = None if check == "guard" or own else self._run.by_option(path)
         if check == "guard":
             uses = [use for use in uses if use.has(Mark.MAPPED)]
-            if self._naming.is_temporary(path):  # so only its name can be known again
+            if self._run.naming.is_temporary(path):  # so only its name can be known again
                 place, reached_by = Place(origin="machine", path=f"#/{path.name}"), None
-        self._bound[best.path] = [
+        self._run.bound[best.path] = [
             SourceFile(
                 origin=place.origin,
-                path=_text(place.path),
+                path=as_text(place.path),
                 sha256=use.sha256,
                 module=best.module or None,
                 on_import_path=best.has(Mark.ON_PATH) or best.has(Mark.BEHIND_PATH),
-                reached_by=reached_by and _text(reached_by),
+                reached_by=reached_by and as_text(reached_by),
+                by_option=by_option,
                 check=check,
                 image_sha256=(check == "guard" and use.image_sha256) or None,
             )
             for use in uses
             if use.sha256
         ]
-        if not self._bound[best.path]:
-            self._unbound[LeftOut.WRITTEN].add(path.name)
-
-    def _compared(self) -> Iterator[tuple[Path, SourceFile]]:
-        return ((Path(name), file) for name, files in self._bound.items() for file in files if file.check != "guard")
+        if not self._run.bound[best.path]:
+            self._run.unbound[LeftOut.WRITTEN].add(path.name)
 
     def _through_links(self) -> Iterator[SourceFile]:
         """A file that it reached by resolving a link is bound by the link's name too, which may be retargeted."""
-        for (name,) in self._events["link"]:
+        for (name,) in self._run.events["link"]:
             target = os.path.realpath(name)
-            if name in self._made or self._naming.folder.is_relative_to(target):
+            if name in self._run.made or self._run.naming.folder.is_relative_to(target):
                 continue
-            for path, file in self._compared():
-                if path.is_relative_to(target) and str(other := name / path.relative_to(target)) not in self._bound:
-                    inside = self._naming.in_project(other)
-                    place = self._naming.place(Use("file", str(other), "")) if inside else fixed_place(other)
+            for path, file in self._run.compared():
+                if path.is_relative_to(target) and str(other := name / path.relative_to(target)) not in self._run.bound:
+                    inside = self._run.naming.in_project(other)
+                    place = self._run.naming.place(Use("file", str(other), "")) if inside else fixed_place(other)
                     yield _copy(file, place, file.check if inside and file.origin == "subject" else "if-present")
 
     def _spelt_out(self) -> Iterator[SourceFile]:
         """A file of the project whose absolute path a bound file holds is read there from any other checkout too."""
-        texts = {self._spec.file, *(str(path) for path, file in self._compared() if file.check == "always")}
+        texts = {self._run.spec.file, *(str(path) for path, file in self._run.compared() if file.check == "always")}
         small = (name for name in texts if os.path.isfile(name) and os.path.getsize(name) <= _LARGEST_TEXT)
         spelt = {
             Path(os.fsdecode(found))
@@ -197,36 +232,43 @@ class _Binding:
             if b"\0" not in text  # a binary holds the paths of its sources, and does not read them
             for found in _QUOTED_PATH.findall(text)
         }
-        spelt = set(filter(self._naming.in_project, spelt))
-        for path, file in self._compared():
+        spelt = set(filter(self._run.naming.in_project, spelt))
+        for path, file in self._run.compared():
             if file.origin == "subject" and not spelt.isdisjoint((path, *path.parents)):
                 yield _copy(file, fixed_place(path), "if-present")
 
     def _name_unimported(self, used: Collection[str]) -> None:
         """An import in a branch that no case took."""
-        for name, module in {(event[0], event[2]) for event in self._events["module"] if len(event) > 2}:
+        for name, module in {(event[0], event[2]) for event in self._run.events["module"] if len(event) > 2}:
             path = Path(name)
-            if name != self._spec.file and not self._naming.in_project(path):
+            if name != self._run.spec.file and not self._run.naming.in_project(path):
                 continue
             package = module if path.name == "__init__.py" else module.rpartition(".")[0]
             top = path.parents[min(package.count(".") + bool(package), len(path.parents) - 1)]
-            folders = list(dict.fromkeys(map(str, (self._naming.folder, top, self._spec.base))))
+            folders = list(dict.fromkeys(map(str, (self._run.naming.folder, top, self._run.spec.base))))
             for imported in sources.imports(sources.content(name), package):
                 found = find_module(imported.removeprefix("_subject_package."), folders)
-                if found and str(found) not in used and str(found) != self._spec.file and home(str(found)) == "local":
-                    self._unbound[LeftOut.NOT_IMPORTED].add(imported.removeprefix("_subject_package."))
+                if (
+                    found
+                    and str(found) not in used
+                    and str(found) != self._run.spec.file
+                    and home(str(found)) == "local"
+                ):
+                    self._run.unbound[LeftOut.NOT_IMPORTED].add(imported.removeprefix("_subject_package."))
 
     def _remember_products(self) -> None:
-        for (name,) in self._events["made"]:
-            kept = any(file.check != "guard" for file in self._bound.get(name, ()))
-            lasting = not self._naming.keyed_cache(Path(name)) and not self._naming.is_temporary(Path(name))
-            if name in self._made and lasting and not kept and (digest := sha256_if_there(name)):
+        for name, kernel in self._kernels.items() if self._run.headers else ():
+            products.remember(name, kernel, {header: self._inputs[header] for header in self._run.headers})
+        for (name,) in self._run.events["made"]:
+            kept = any(file.check != "guard" for file in self._run.bound.get(name, ()))
+            lasting = not self._run.naming.keyed_cache(Path(name)) and not self._run.naming.is_temporary(Path(name))
+            if name in self._run.made and lasting and not kept and (digest := sha256_if_there(name)):
                 products.remember(name, digest, self._inputs)
 
     def _libraries(self) -> tuple[Library, ...]:
         installations, tags = Installations(), {}
         copies: dict[tuple[str, str, str], list[LibraryUse]] = defaultdict(list)
-        for use in (LibraryUse("library", *event) for event in self._events["library"]):
+        for use in (LibraryUse("library", *event) for event in self._run.events["library"]):
             now = installations.owner(use.path)
             if now is None or (now.name, now.version, now.sha256) != (use.name, use.version, use.sha256):
                 raise self._changed(f"the library {use.name}")
@@ -248,110 +290,14 @@ class _Binding:
     def _vendored(self, uses: list[LibraryUse]) -> str | None:
         """The folder of the project that the subject itself took this library from, if it did."""
         site = Path(site_of(uses[0].path) or "/")
-        if not self._naming.in_project(site) or any(Mark.ON_PATH in use.marks.split() for use in uses):
+        if not self._run.naming.in_project(site) or any(Mark.ON_PATH in use.marks.split() for use in uses):
             return None
-        return _text(os.path.relpath(site, self._naming.folder)) if any(use.module for use in uses) else None
-
-    def _lookups(self) -> Iterator[Place]:
-        spec = self._spec
-        for folder, name in self._events["lookup"]:
-            stem = Path(folder or (spec.base if spec.module else self._naming.folder), name)
-            place = self._naming.place(Use("file", str(stem), ""))
-            answers = [str(file) for file in module_files(stem)[:1]]
-            known = all(
-                file == spec.file or any(f.check != "guard" for f in self._bound.get(file, ())) for file in answers
-            )
-            if place.origin == "subject" and known:
-                yield place
-
-    def _present(self, used: Collection[str]) -> Iterator[Place]:
-        """That such a file exists may be all that the subject asks."""
-        for (name,) in self._events["present"]:
-            path, digest = Path(name), sha256_if_there(name)
-            if name in used or name in self._made or name == self._spec.file:
-                continue
-            lasting = self._naming.in_project(path) and not self._naming.in_cache(path)
-            if lasting and digest and products.inputs_of(name, digest) is None:
-                yield self._naming.place(Use("file", name, ""))
-                yield from self._way(name) if name in self._relative else ()
-            else:
-                self._unbound[LeftOut.PROBED].add(path.name)
-
-    def _way(self, name: str) -> Iterator[Place]:
-        if place := self._naming.way(Path(name), self._relative.get(name, "")):
-            yield place.model_copy(update={"path": _text(place.path)})
-
-    def _missing(self) -> Iterator[Place]:
-        for (name,) in self._events["missing"]:
-            path, installed = Path(name), home(name) == "library"
-            if name in self._made or os.path.lexists(name) or self._naming.keyed_cache(path):
-                continue
-            if self._is_passing(path):
-                self._unbound[LeftOut.PROBED].add(path.name)
-            else:
-                yield from self._way(name)
-                place = self._naming.place(Use("file", name, "", marks=Mark.INSTALLED if installed else ""))
-                yield place.model_copy(update={"path": _text(place.path)})
-
-    def _is_passing(self, path: Path) -> bool:
-        """Whether it lies where files come and go, or differ between machines."""
-        naming = self._naming
-        cached = naming.in_cache(path) or naming.keyed_cache(path) is not None
-        return cached or naming.is_temporary(path) or is_system(str(path), self._spec.file)
-
-    def _matches(self) -> Iterator[Listing]:
-        """What each pattern matched. A folder that was listed without one is taken to want what it gave."""
-        patterns = {(Path(folder), pattern) for folder, pattern in self._events["matched"]}
-        read = [path for path, file in self._compared() if file.check == "always"]
-        for folder in {Path(name) for (name,) in {*self._events["listed"]} - {*self._events["searched"]}}:
-            if any(folder == top or ("/" in pattern and top in folder.parents) for top, pattern in patterns):
-                continue
-            if not matching(folder, "*"):
-                patterns.add((folder, "*"))
-                continue
-            self._unbound[LeftOut.LISTED].add(folder.name)
-            if not self._naming.in_project(folder):
-                patterns |= {(folder, f"*{path.suffix}") for path in read if path.parent == folder and path.suffix}
-            if any(folder in path.parent.parents for path in read):
-                patterns.add((folder, "*/"))
-        for folder, pattern in sorted(patterns):
-            names = None if self._is_passing(folder / "_") else matching(folder, pattern)
-            # Logs and receipts gather beside the subject.
-            beside = pattern.strip("*/") == "" and self._naming.folder.is_relative_to(folder)
-            if names is None or beside or len(names) > _MOST_MATCHES or any(self._is_made(folder / n) for n in names):
-                self._unbound[LeftOut.LISTED].add(folder.name)
-                continue
-            inside = self._naming.in_project(folder) or folder.is_relative_to(PACKAGE)
-            place = self._naming.place(Use("file", str(folder), ""))
-            for each in dict.fromkeys((place, place if inside else fixed_place(folder), *self._way(str(folder)))):
-                path = _text(f"{each.path}{PATTERN}{pattern}")
-                yield Listing(origin=each.origin, path=path, names=tuple(map(_text, names)))
-
-    def _is_made(self, path: Path) -> bool:
-        """By this run or an earlier one, or for this machine, so that another checkout need not have it."""
-        name = str(path)
-        if name in self._made or any(made.startswith(name + os.sep) for made in self._made):
-            return True
-        if name in self._bound:
-            return any(file.check == "guard" for file in self._bound[name])
-        return (digest := sha256_if_there(name)) is not None and products.inputs_of(name, digest) is not None
-
-    def _listings(self) -> Iterator[Listing]:
-        """Only names like those of the files that it then read, since a folder also holds logs and receipts."""
-        for (name,) in self._events["listed"]:
-            folder, place = Path(name), self._naming.place(Use("file", name, ""))
-            read = (path for path, files in self._bound.items() if any(file.check == "always" for file in files))
-            suffixes = sorted({Path(path).suffix for path in read if Path(path).parent == folder} - {""})
-            if place.origin in ("subject", "epgate") and suffixes and folder.is_dir():
-                names = [path for path in folder.iterdir() if path.suffix in suffixes]
-                if not any(str(path) in self._made for path in names):
-                    listed = tuple(sorted(_text(path.name) for path in names))
-                    yield Listing(origin=place.origin, path=place.path, names=listed)
+        return as_text(os.path.relpath(site, self._run.naming.folder)) if any(use.module for use in uses) else None
 
     def _variables(self) -> Iterator[Variable]:
         values: dict[str, list[str | None]] = defaultdict(list)
         for kind in ("variable", "assigned"):
-            for name, *value in self._events[kind]:
+            for name, *value in self._run.events[kind]:
                 if kind == "variable" or name in values:
                     values[name].append(value[0] if value else None)
         for name, (given, *others) in sorted(values.items()):
@@ -359,18 +305,7 @@ class _Binding:
 
 
 def _copy(file: SourceFile, place: Place, check: FileCheck) -> SourceFile:
-    return SourceFile(origin=place.origin, path=_text(place.path), sha256=file.sha256, check=check)
-
-
-def _is_intermediate(path: Path) -> bool:
-    in_build_folder = (
-        os.path.exists(f"{p}/CMakeCache.txt") and not os.path.exists(f"{p}/CMakeLists.txt") for p in path.parents
-    )
-    return path.suffix in (".o", ".d") or "CMakeFiles" in path.parts or any(in_build_folder)
-
-
-def _ordered(places: Iterable[Place]) -> tuple[Place, ...]:
-    return tuple(sorted(set(places), key=lambda place: (place.origin, place.path)))
+    return SourceFile(origin=place.origin, path=as_text(place.path), sha256=file.sha256, check=check)
 
 
 def _unbound(reason: str, names: set[str]) -> Unbound:
@@ -378,8 +313,3 @@ def _unbound(reason: str, names: set[str]) -> Unbound:
     ordered = sorted(names, key=lambda name: (".so" not in name, name))
     more = [f"{len(ordered) - _MOST_NAMES} more"] * (len(ordered) > _MOST_NAMES)
     return Unbound(reason=reason, names=(*map(scrub, ordered[:_MOST_NAMES]), *more))
-
-
-def _text(path: str) -> str:
-    """JSON cannot hold a name that is not UTF-8. Escaped, it is found nowhere, so it admits nothing."""
-    return path.encode(errors="backslashreplace").decode()

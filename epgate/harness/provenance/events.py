@@ -7,12 +7,16 @@
 | `began NANOSECONDS` | Ran in a rank that began then |
 | `made PATH` | Wrote this file |
 | `present PATH`, `missing PATH` | Asked whether a file exists |
+| `unfound PATH SUFFIX` | Had a program look for this file, or with a suffix for such files in this missing folder |
+| `shelf FOLDER` | Listed a folder of data in an installed library |
 | `listed FOLDER` | Listed a folder |
 | `searched FOLDER` | Listed it to find the metadata of installed packages |
 | `matched FOLDER PATTERN` | Asked for the names in a folder that match a pattern |
 | `relative PATH NAME` | Asked about this file or folder by a name relative to the run's working directory |
 | `link PATH` | Asked where this symbolic link points |
 | `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
+| `sought NAME` | Used a library that looked for this module, and did not import it |
+| `values PATH MODULE JSON` | Had data with these digests in this module, at one time |
 | `started PATH` | Ran this program |
 | `variable NAME [VALUE]` | Asked for a variable, with its recorded value when the run began |
 | `assigned NAME [VALUE]` | Was given this value by the harness, or set it itself |
@@ -96,4 +100,7 @@ class LeftOut(StrEnum):
     PROBED = "whether these files exist"
     NOT_IMPORTED = "modules that its source names and that no case imported"
     START_UP = "what Python ran at start-up"
+    VALUES = "values in its modules that change as it runs, or may differ between processes"
+    AUTOTUNED = "the configurations that an autotuner did not choose, in"
+    TRAINER = "what a trainer changes"
     UNSEEN = "files that were not opened, but only looked for by"

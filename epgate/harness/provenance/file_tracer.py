@@ -16,7 +16,7 @@ from epgate.harness.provenance.digests import image_sha256, sha256_if_there
 from epgate.harness.provenance.events import Journal, LeftOut, Mark
 from epgate.harness.provenance.library_tracer import LibraryTracer
 from epgate.harness.provenance.linker import Linker, replaced_objects
-from epgate.harness.provenance.naming import STEERED, is_system, system_name
+from epgate.harness.provenance.naming import NCCL_SETTINGS, STEERED, is_system, system_name
 from epgate.harness.provenance.places import absolute, caller, home
 from epgate.harness.provenance.variable_tracer import VariableTracer, compiling_test
 
@@ -24,13 +24,18 @@ _NO_INPUT = re.compile(r"/(proc|sys|dev(?!/shm/))/|.*/\.git(/|$)")
 _SCRATCH = re.compile(rf"{re.escape(tempfile.gettempdir())}/epgate-(host-)?[a-z0-9_]{{8}}/")
 
 
+def _is_shelf(folder: str) -> bool:
+    return os.path.isdir(folder) and not os.path.exists(f"{folder}/__init__.py") and "__pycache__" not in folder
+
+
 class FileTracer:
     def __init__(self, journal: Journal, who: Attribution, variables: VariableTracer) -> None:
         self._journal, self._who, self._variables = journal, who, variables
         self.working_directory = os.getcwd()
-        self.include_folders: list[str] = []  # from compilers' command lines
+        self.include_folders: dict[str, None] = {}  # from compilers' command lines and from makefiles, in order
         self._libraries = LibraryTracer(journal, who)
         self._hashed: set[tuple[object, ...]] = set()
+        self._unfound: set[str] = set()
         self._written: set[str] = set()
         self._linker = Linker()
         self._preloaded: list[str] = []
@@ -38,7 +43,9 @@ class FileTracer:
 
     def subject_loads(self) -> None:
         self._preloaded = [path for path in self._linker.new() if interposer.NAME not in path]
-        self._journal.note("unbound", LeftOut.UNSEEN, "stat, access, a started program or a listing in native code")
+        self._journal.note("unbound", LeftOut.UNSEEN, "a build tool, or a listing outside Python")
+        for when in ("after the guard has returned", "in an instance's data", "in torch's switches"):
+            self._journal.note("unbound", LeftOut.TRAINER, when)
         for name in sys.modules.keys() & {"sitecustomize", "usercustomize"}:
             self._journal.note("unbound", LeftOut.START_UP, name)
 
@@ -74,6 +81,8 @@ class FileTracer:
         replaced = replaced_objects()
         modules = {str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())}
         for path in new:
+            if os.path.basename(path).startswith("libnccl.so"):
+                self._note_nccl_settings()
             ours = home(path) != "stdlib" and not is_system(path, self._who.subject) and "/memfd:" not in path
             if path in modules and (package := package_of(path)) and package not in self._who.packages:
                 self._journal.note(
@@ -83,6 +92,11 @@ class FileTracer:
                 self.use(path, Mark.MAPPED)
             elif ours and path not in self._who.read:
                 self._journal.note("file", path, "", "", Mark.MAPPED)
+
+    def _note_nccl_settings(self) -> None:
+        """NCCL read them before the subject was loaded."""
+        for name in filter(None, [*map(os.path.expanduser, NCCL_SETTINGS), os.environ.get("NCCL_CONF_FILE")]):
+            self.use(name) if os.path.isfile(name) else self.missing(name)
 
     def note_writes(self) -> None:
         """A file that was opened for writing and left as it was is still an input."""
@@ -107,6 +121,8 @@ class FileTracer:
         if isinstance(folder, int) or is_within("_fill_cache"):
             return
         name, asker = os.fsdecode(folder or "."), first_outside_stdlib()
+        if self._who.is_bound(asker) and package_of(path := absolute(name)) in self._who.packages and _is_shelf(path):
+            self._journal.note("shelf", path)
         if asker in self._who.read:
             self._asked("listed", name)
             if is_within("children"):  # of importlib.metadata, which lists every folder on the import path
@@ -122,11 +138,15 @@ class FileTracer:
         self.on_path_glob(folder, f"**/{pattern}")
 
     def on_path_glob(self, folder: Any, pattern: Any) -> None:
+        if self._who.is_bound(first_outside_stdlib()):
+            self.matched(folder, pattern)
+
+    def matched(self, folder: Any, pattern: Any) -> None:
         """Only the pattern tells what a folder with no match yet could gain."""
         parts = Path(pattern).parts
         fixed = next((at for at, part in enumerate(parts) if glob.has_magic(part)), len(parts) - 1)
-        top, asker = os.path.join(os.fsdecode(folder), *parts[:fixed]), first_outside_stdlib()
-        if parts and self._who.is_bound(asker) and home(absolute(top)) == "local":
+        top = os.path.join(os.fsdecode(folder), *parts[:fixed])
+        if parts and home(absolute(top)) == "local":
             self._asked("matched", top, "/".join(parts[fixed:]))
 
     def _asked(self, kind: str, name: str, *more: str) -> None:
@@ -161,16 +181,23 @@ class FileTracer:
             probe = getattr(owner, name)
 
             def asking(path: Any, *more: Any, **named: Any) -> Any:
-                if not compiling() and self._who.for_subject():
+                if not compiling() and named.get("dir_fd") is None and self._who.for_subject():
                     with self._who.unobserved(), suppress(OSError, ValueError):
                         note(path)
                 return probe(path, *more, **named)
 
             asking.__module__ = (os if owner is os else os.path).__name__  # as pickle looks it up
             asking.__qualname__ = name
+            for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+                able |= {asking} if probe in able else set()
             return asking
 
-        for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+        # The rest of `os.path` and `Path` end in `os.stat`.
+        for owner, names in (
+            (os, ("stat", "access")),
+            (os.path, ("exists", "lexists", "isfile", "isdir")),
+            (Path, ("exists", "is_file", "is_dir")),
+        ):
             for name in names:
                 setattr(owner, name, watched(owner, name, self._on_probe))
         os.readlink = watched(os, "readlink", self._on_readlink)
@@ -183,6 +210,8 @@ class FileTracer:
     def _on_probe(self, path: Any) -> None:
         if isinstance(path, str | bytes | os.PathLike) and (asker := caller()) and self._who.is_bound(asker):
             name = os.fsdecode(path)
+            if is_within("resolve"):  # it looks for a loop of links, and tells the subject nothing
+                return
             if not os.path.lexists(name):
                 self.missing(name)
             elif asker in self._who.read and os.path.isfile(name):
@@ -203,6 +232,23 @@ class FileTracer:
         path = absolute(name)
         if home(path) == "local" or package_of(path) in self._who.packages:
             self._asked("missing", name)
+
+    def unfound(self, name: str, *, header: bool) -> None:
+        """A compiler misses each header in every folder but one, so a missing folder stands for all below it."""
+        if name in self._unfound or (suffix := os.path.splitext(name)[1]) == ".gch":
+            return
+        self._unfound.add(name)
+        top = path = absolute(name)
+        while not os.access(folder := os.path.dirname(top), os.F_OK):
+            top = folder
+        # No project has a file in the place of <vector>.
+        if (
+            (suffix or (top == path and not header))
+            and self._is_input(top)
+            and home(folder) == "local"
+            and not is_system(top, self._who.subject)
+        ):
+            self._journal.note("unfound", top, "" if top == path else suffix)
 
     def _digest(
         self, path: str, marks: tuple[Mark, ...], module: str = "", state: tuple[int, ...] = (), relative: str = ""
@@ -228,6 +274,8 @@ class FileTracer:
         if first and path.endswith(sources.NATIVE):  # a build that is up to date reads no header
             source = sources.content(path)
             self._variables.ask_all(sources.variables(source))
-            for header in sources.headers(path, source, self.include_folders):
-                if absolute(header) not in self._who.read and home(absolute(header)) == "local":
+            for header in sources.headers(path, source, [*self.include_folders]):
+                if not os.access(header, os.F_OK):
+                    self.unfound(header, header=True)
+                elif absolute(header) not in self._who.read and home(absolute(header)) == "local":
                     self.use(header, Mark.PROGRAM)

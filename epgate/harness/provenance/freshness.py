@@ -2,19 +2,22 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from epgate.harness.inputs.models import DEFAULT_MODEL
-from epgate.harness.provenance import variables
+from epgate.harness.provenance import trainer, variables
 from epgate.harness.provenance.digests import image_sha256, sha256_if_there
+from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.library_copies import LibraryCopies
 from epgate.harness.provenance.linker import Linker, replaced_objects
-from epgate.harness.provenance.loaded import LoadedCode
+from epgate.harness.provenance.loaded import LoadedCode, Process
+from epgate.harness.provenance.loaded import Running as Running
 from epgate.harness.provenance.naming import PATTERN, WAY, matching, reveal
-from epgate.harness.provenance.option_paths import absolute_paths, named_copies
+from epgate.harness.provenance.option_paths import OPTION, OptionPaths
 from epgate.harness.provenance.places import PACKAGE, find_module, home, module_files
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.provenance.suite import suite_digest
@@ -22,14 +25,6 @@ from epgate.receipts.options import same_options
 from epgate.receipts.requirement import Evidence
 from epgate.receipts.schema import Code, Listing, Place, Receipt, SourceFile
 from epgate.subjects.registry import BUILT_IN
-
-
-@dataclass(frozen=True)
-class Running:
-    """This process is about to use the subject, so nothing may be left unchecked."""
-
-    subject: type | None = None
-    ignored_variables: Collection[str] = ()
 
 
 @dataclass
@@ -52,6 +47,7 @@ class Checkout:
         options: Mapping[str, object] | None = None,
     ) -> None:
         self._options = options or {}
+        self._named = OptionPaths(self._options)
         self._spec, self._root, self._running = spec, root, running
         # A change to epgate's own subjects is judged by its copy of them, not by the verifier's.
         self._package = root.resolve() / "epgate" if root and (root / "epgate" / "subjects").is_dir() else PACKAGE
@@ -64,6 +60,7 @@ class Checkout:
         self._compared: dict[tuple[int, bool], tuple[Code, _Comparison]] = {}  # by identity, which is cheap
         self._digest = functools.cache(sha256_if_there)
         self._objects = Linker().new()
+        self._process = running and Process(running, spec, self._objects)
         self._libraries = LibraryCopies(self._own.parent, self._entries, self._objects, running=running is not None)
 
     def is_about(self, receipt: Receipt) -> bool:
@@ -77,9 +74,12 @@ class Checkout:
         code = receipt.subject.code
         given = same_options(receipt.subject.options, self._options)
         if (key := (id(code), given)) not in self._compared:
-            self._compared[key] = code, self._comparison(code, self._options if given else {})
+            self._compared[key] = code, self._comparison(code, given)
         _, found = self._compared[key]
-        stale = found.stale
+        stale, doubts = found.stale, found.doubts
+        if self._running:
+            stale = stale or next(trainer.new_plugins(receipt, self._objects), None)
+            doubts = [*doubts, *trainer.switches(receipt)]
         if stale is None and receipt.suite not in self._suites:
             stale = f"it was measured by another version of the gates (suite {receipt.suite})"
         failed = stale and any(result.verdict == "failed" for result in receipt.results)
@@ -87,7 +87,7 @@ class Checkout:
         setting, default = receipt.setting, DEFAULT_MODEL.experts
         rounded = setting.model is None and setting.geometry.experts == -(-default // setting.world) * setting.world
         nominal = default if rounded else None
-        return Evidence(source, receipt, stale, tuple(found.unchecked), remaining, nominal, tuple(found.doubts))
+        return Evidence(source, receipt, stale, tuple(found.unchecked), remaining, nominal, tuple(doubts))
 
     def _import_path(self) -> list[str]:
         """As a rank would have it, or as the trainer has it."""
@@ -100,20 +100,21 @@ class Checkout:
         spec = self._spec
         return [spec.base, *entries] if spec.module else [str(self._own.parent), *entries, spec.base]
 
-    def _comparison(self, code: Code, options: Mapping[str, object]) -> _Comparison:
+    def _comparison(self, code: Code, same_options: bool) -> _Comparison:
         found = _Comparison()
-        found.stale = next(self._differences(code, options, found.unchecked, found.doubts), None)
+        found.stale = next(self._differences(code, same_options, found.unchecked, found.doubts), None)
         return found
 
-    def _differences(
-        self, code: Code, options: Mapping[str, object], unchecked: list[str], doubts: list[str]
-    ) -> Iterator[str]:
+    def _differences(self, code: Code, same_options: bool, unchecked: list[str], doubts: list[str]) -> Iterator[str]:
         own, *others = code.files
         if code.entry != self._spec.entry or self._digest(self._own) != own.sha256:
             yield f"{self._own.name} has changed"
         located = {self._own: own}
         for file in (file for file in others if file.check != "guard"):
-            path = self._locate(file)
+            named = self._named.follow(file.by_option) if file.by_option and same_options else None
+            # Outside the checkout the option is the way to it, wherever this user's home is.
+            outside = named and named.is_absolute() and file.origin in ("home", "machine")
+            path = named if outside else self._locate(file)
             if path is not None and self._digest(path) is not None:
                 located[path] = file
                 yield from self._file_differences(file, path)
@@ -125,20 +126,20 @@ class Checkout:
                     )
             else:
                 yield f"{_shown(file)} {'is not on the import path' if file.origin == 'path' else 'is gone'}"
-        yield from self._option_differences(code, options, located, unchecked, doubts)
+            if named and named != path:
+                yield from self._named_differences(file, named, unchecked)
         yield from self._new_files(code, located)
         yield from self._libraries.differences(code.libraries, unchecked)
         built = [file for file in others if file.check == "guard"]
-        if not self._running:
+        if not self._process:
             if names := sorted({os.path.basename(file.path) for file in built}):
                 unchecked.append(f"only the guard compares what is built for each machine: {', '.join(names)}")
             return
-        for name in code.absent:
-            if find_module(name, sys.path):
-                yield f"it was measured without {name}, which it would import here"
+        yield from trainer.new_modules(code, doubts)
         yield from self._built_differences(built)
-        yield from filter(None, [variables.difference(code.variables, os.environ, self._running.ignored_variables)])
-        loaded = LoadedCode(located, code.files, self._running.subject, self._spec, self._objects)
+        ignored = self._process.running.ignored_variables
+        yield from filter(None, [variables.difference(code.variables, os.environ, ignored)])
+        loaded = LoadedCode(self._process, code, located, self._libraries.copies(code.libraries))
         yield from loaded.differences()
         doubts += loaded.doubts
 
@@ -151,26 +152,22 @@ class Checkout:
             if imported and self._digest(imported) != file.sha256:
                 yield f"{file.module} would be imported from another copy than {_shown(file)}"
 
-    def _option_differences(
-        self,
-        code: Code,
-        options: Mapping[str, object],
-        located: Collection[Path],
-        unchecked: list[str],
-        doubts: list[str],
-    ) -> Iterator[str]:
-        named = named_copies(options, code.files[1:], self._own)
-        for path in sorted(named.keys() - {*located, *map(self._at, code.missing if named else ())}):
-            shown = f"the copy of {named[path].path} that an option names"
-            if self._digest(path) is not None:
-                if self._digest(path) != named[path].sha256:
-                    yield f"{shown} has changed"
-            elif not self._running:
-                unchecked.append(f"{shown} is not here, so it was not checked here")
-            elif path in absolute_paths(options):
-                yield f"{shown} is gone"
-            else:  # the option's folder may only share its name with one of the project's
-                doubts.append(f"{shown.replace('the', 'The', 1)} is not here")
+    def _named_differences(self, file: SourceFile, path: Path, unchecked: list[str]) -> Iterator[str]:
+        """A relative option may have been meant from the subject's folder, and only a trainer's is known."""
+        shown = f"the copy of {_shown(file)} that an option names"
+        if (digest := self._digest(path) if path.is_absolute() or self._running else None) is not None:
+            if digest != file.sha256:
+                yield f"{shown} has changed"
+        # An option that names the whole checkout, or more, need not be how the subject came to the file.
+        elif (
+            path.is_absolute()
+            and self._running
+            and file.check == "always"
+            and not f"{file.by_option}".endswith(f"/{file.path}")
+        ):
+            yield f"{shown} is gone"
+        elif path.is_absolute():
+            unchecked.append(f"{shown} is not here, so it was not checked here")
 
     def _new_files(self, code: Code, located: Collection[Path]) -> Iterator[str]:
         for place in code.lookups:
@@ -206,7 +203,7 @@ class Checkout:
         place = Place(origin=listing.origin, path=path)
         if not (folder := self._at(place)) or (_is_way(place) and not self._running):
             return
-        names = set(matching(folder, pattern))
+        names = set(Installations().additions(folder) if place.origin == "site" else matching(folder, pattern))
         # Another machine need not have a folder from outside the checkout. The files that were read say so.
         outside = place.origin in ("home", "machine") or _is_way(place) or path.startswith("..")
         gone = set() if outside and not folder.is_dir() else set(listing.names) - names
@@ -253,10 +250,12 @@ class Checkout:
 
     def _at(self, place: Place) -> Path | None:
         if _is_way(place):
-            return _follow(place.path.removeprefix(WAY))
+            way = place.path.removeprefix(WAY)
+            return self._named.follow(way) if way.startswith(OPTION) else _follow(way)
         if place.origin in ("path", "site"):
             entries = [*self._entries, *(map(str, self._own.parents) if place.origin == "path" else ())]
-            return next((path for entry in entries if (path := Path(entry, place.path)).is_file()), None)
+            there = os.path.isfile if place.origin == "path" else os.path.exists
+            return next((path for entry in entries if there(path := Path(entry, place.path))), None)
         if place.origin == "machine":
             return reveal(place.path)
         folder = {"epgate": self._package, "home": Path.home(), "subject": self._own.parent}[place.origin]
@@ -277,5 +276,5 @@ def _follow(way: str) -> Path | None:
 
 def _shown(place: Place) -> str:
     if _is_way(place):
-        return place.path.removeprefix(WAY)
+        return re.sub(rf"^{OPTION}\d+", "an option's path", place.path.removeprefix(WAY))
     return {"machine": os.path.basename(place.path), "home": f"~/{place.path}"}.get(place.origin, place.path)

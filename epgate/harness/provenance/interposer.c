@@ -24,6 +24,7 @@ static char log_path[64];                /* empty until tracing starts */
 static pid_t rank;                       /* 0 in a program that a rank started */
 static uintptr_t python_from, python_to; /* the interpreter reports its own opens, with who asked */
 static int build_tool;
+static int asks_in_earnest;              /* a started program that acts on a file's absence, as a compiler or a shell */
 static uint64_t logged[SLOTS];
 static int (*next_openat)(int, const char *, int, ...);
 
@@ -75,9 +76,11 @@ static void note_file(char kind, uintptr_t caller, int at, const char *path) {
     errno = saved;
 }
 
-/* Only in the rank: a compiler misses each header in every folder but one. */
+/* A compiler misses each header in every folder but one, and most of those are the system's or a library's. */
 static void note_missing(uintptr_t caller, int at, const char *path) {
-    if (errno == ENOENT && rank == getpid()) note_file('m', caller, at, path);
+    if (errno != ENOENT) return;
+    if (rank == getpid()) note_file('m', caller, at, path);
+    else if (asks_in_earnest && !starts(path, "/usr/") && !strstr(path, "-packages/")) note_file('m', 0, at, path);
 }
 
 static int traced_open(uintptr_t caller, int at, const char *path, int flags, int mode) {
@@ -114,6 +117,7 @@ FOPEN(fopen) FOPEN(fopen64)
     NEXT(name); \
     int failed = next call; \
     if (!failed && (wanted)) note_file(kind, CALLER, at, path); \
+    if (failed && kind == 's') note_missing(CALLER, at, path); \
     return failed; }
 NOTED(rename, 'w', 1, AT_FDCWD, (old, path), const char *old, const char *path)
 NOTED(renameat, 'w', 1, at, (from, old, at, path), int from, const char *old, int at, const char *path)
@@ -124,6 +128,16 @@ NOTED(stat, 's', build_tool, AT_FDCWD, (path, state), const char *path, void *st
 NOTED(stat64, 's', build_tool, AT_FDCWD, (path, state), const char *path, void *state)
 NOTED(__xstat, 's', build_tool, AT_FDCWD, (version, path, state), int version, const char *path, void *state)
 NOTED(__xstat64, 's', build_tool, AT_FDCWD, (version, path, state), int version, const char *path, void *state)
+
+NOTED(eaccess, 's', 0, AT_FDCWD, (path, mode), const char *path, int mode)
+NOTED(faccessat, 's', 0, at, (at, path, mode, flags), int at, const char *path, int mode, int flags)
+
+/* Allocators call this one as they start, when `dlsym` could not allocate. */
+HOOK(int, access, const char *path, int mode) {
+    int failed = syscall(SYS_faccessat, AT_FDCWD, path, mode);
+    if (failed) note_missing(CALLER, AT_FDCWD, path);
+    return failed;
+}
 
 static char *lookup(const char *name) {
     size_t length = strlen(name);
@@ -169,6 +183,7 @@ static __attribute__((constructor)) void start(void) {
     if (path) {
         snprintf(log_path, sizeof log_path, "%s", path);
         build_tool = !strcmp(name, "make") || !strcmp(name, "gmake") || starts(name, "ninja") || !strcmp(name, "samu");
+        asks_in_earnest = !build_tool && !starts(name, "python") && !strstr(name, "cmake");
         if (readlink("/proc/self/exe", program, sizeof program - 1) > 0) log_file('x', 0, AT_FDCWD, program);
     }
     errno = saved;

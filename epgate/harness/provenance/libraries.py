@@ -65,6 +65,10 @@ class Installations:
             return None
         return self._read(Path(site, top)) if _is_zipped_egg(Path(site, top)) else self._loose(Path(site, top))
 
+    def additions(self, folder: Path) -> list[str]:
+        """The files that someone put into this folder of an installed package."""
+        return sorted(path.name for path in folder.glob("[!.]*") if path.is_file() and not self.owner(str(path)))
+
     def named(self, name: str, version: str) -> Installation | None:
         """The first of this name on the import path. `version` only says whether it came with metadata."""
         if version != UNVERSIONED:

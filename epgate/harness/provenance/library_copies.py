@@ -24,13 +24,16 @@ class LibraryCopies:
         self._compare = functools.cache(self._comparison)
 
     def differences(self, libraries: tuple[Library, ...], unchecked: list[str]) -> Iterator[str]:
-        stale, absent = self._compare(libraries)
+        stale, absent, _ = self._compare(libraries)
         unchecked += [f"{name} is not installed here, so it was not checked here" for name in absent]
         yield from stale
         yield from (f"{name} is not installed here" for name in absent if self._running)
 
-    def _comparison(self, libraries: tuple[Library, ...]) -> tuple[list[str], list[str]]:
-        stale, absent = [], []
+    def copies(self, libraries: tuple[Library, ...]) -> list[Installation]:
+        return self._compare(libraries)[2]
+
+    def _comparison(self, libraries: tuple[Library, ...]) -> tuple[list[str], list[str], list[Installation]]:
+        stale, absent, found = [], [], []
         for library in libraries:
             # A process may load two builds, as when one is preloaded over torch's own.
             builds = {other.build for other in libraries if other.name == library.name}
@@ -48,12 +51,13 @@ class LibraryCopies:
                 copies = [copy for copy in copies if not _for_another_machine(library, copy)]
             if not copies:
                 absent.append(f"{library.name} {library.version}")
+            found += copies
             for copy in copies:
                 stale += _differences(library, builds, copy)
                 stale += filter(None, [library_difference(copy) if self._running else None])
             if len(builds) > 1 and copies and self._running and library.sha256 not in {copy.sha256 for copy in copies}:
                 stale.append(f"{library.name} {library.version} was loaded when it was measured, and is not here")
-        return stale, absent
+        return stale, absent, found
 
     def _files(self, library: Library, named: Installation | None) -> Iterator[tuple[str, str]]:
         """For each of its modules and shared objects, the file that is used here, if that can be told."""

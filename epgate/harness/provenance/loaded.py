@@ -1,43 +1,74 @@
 """Whether the code that this process has loaded is the code in the files that were compared with a receipt."""
 
+import ast
 import functools
+import gc
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 import psutil
 
+from epgate.harness.provenance.changed_values import changes
 from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.libraries import Installation
 from epgate.harness.provenance.linker import replaced_objects
 from epgate.harness.provenance.module_source import ModuleSource, rebound_names
+from epgate.harness.provenance.patches import Patches, hidden_variables, may_be_patched
 from epgate.harness.provenance.places import home
+from epgate.harness.provenance.settled import settled_names
 from epgate.harness.provenance.spec import SubjectSpec
-from epgate.receipts.schema import SourceFile
+from epgate.harness.provenance.values import own_attributes
+from epgate.receipts.schema import Code, SourceFile
 
 Namespace = dict[str, Any]
 _START_UP = 0.02  # seconds before which no interpreter has imported anything
 
 
+_TORCH = ("torch", "torch.nn.functional", "torch.distributed")
+
+
+@dataclass(frozen=True)
+class Running:
+    """This process is about to use the subject, so nothing may be left unchecked."""
+
+    subject: type | None = None
+    ignored_variables: Collection[str] = ()
+    ignored_patches: Collection[str] = ()
+
+
+class Process:
+    """What this process holds now. Each is looked at once, however many receipts there are."""
+
+    def __init__(self, running: Running, spec: SubjectSpec, objects: Sequence[str]) -> None:
+        self.running, self.spec, self.objects = running, spec, objects
+        self.source = functools.cache(ModuleSource)
+        self.modules = functools.cache(_modules_of)
+        self.suspects = functools.cache(lambda library: list(filter(may_be_patched, self.modules(library))))
+
+    @functools.cached_property
+    def instances(self) -> list[object]:
+        subject = self.running.subject
+        return [found for found in gc.get_referrers(subject) if type(found) is subject] if subject else []
+
+
 class LoadedCode:
-    """`files` are those of the `bound` ones that lie here. `objects` are this process's shared objects."""
+    """`files` are those of the bound ones that lie here, and `libraries` the copies of the bound ones."""
 
     def __init__(
-        self,
-        files: Mapping[Path, SourceFile],
-        bound: Sequence[SourceFile],
-        subject: type | None,
-        spec: SubjectSpec,
-        objects: Sequence[str],
+        self, process: Process, code: Code, files: Mapping[Path, SourceFile], libraries: Sequence[Installation]
     ) -> None:
+        self._process, self._code, self._libraries = process, code, libraries
         self._files = {os.path.realpath(path): file for path, file in files.items()}
-        self._by_name = {file.module: file for file in bound if file.module and file.check != "guard"}
+        self._by_name = {file.module: file for file in code.files if file.module and file.check != "guard"}
         self._own = next(iter(files.values()))
-        self._subject, self._spec, self._objects = subject, spec, objects
+        self._subject, self._spec, self._objects = process.running.subject, process.spec, process.objects
         self.doubts: list[str] = []
 
     def differences(self) -> Iterator[str]:
@@ -46,20 +77,75 @@ class LoadedCode:
         for namespace, file in loaded:
             if sha256_if_there(namespace["__file__"]) != file.sha256:
                 yield f"this process imported {namespace.get('__name__')} from another file than {file.path}"
-        paths = {namespace["__file__"] for namespace, file in loaded if file.path.endswith(".py")}
-        sources = {path: ModuleSource(path) for path in paths}
-        rebound = rebound_names(sources.values())
-        edited = sorted(filter(_written_since_start, paths))
+        loaded = [(namespace, file) for namespace, file in loaded if file.path.endswith(".py")]
+        sources = {namespace["__file__"]: self._process.source(namespace["__file__"]) for namespace, _ in loaded}
+        trees = [source.tree for source in sources.values()]
+        rebound = rebound_names(trees)
+        used = {node.attr for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        patches = Patches(rebound, sources.keys(), compiles="compile" in used)
+        edited = sorted(filter(_written_since_start, sources))
         for namespace, file in loaded:
-            if source := sources.get(namespace["__file__"]):
-                subject = self._subject if file is self._own else None
-                if what := source.difference(namespace, rebound, paths, thorough=bool(edited), subject=subject):
+            source, subject = sources[namespace["__file__"]], self._subject if file is self._own else None
+            found = source.differences(namespace, rebound, sources.keys(), thorough=bool(edited), subject=subject)
+            for what in (*found, *patches.in_module(source.tree, namespace, subject)):
+                if not self._is_ignored(namespace, what):
                     yield f"this process has loaded other code than {file.path} holds ({what})"
+        for name in (name for instance in self._process.instances for name in patches.in_instance(instance)):
+            if not self._is_ignored(
+                {"__name__": getattr(self._subject, "__module__", "")}, f"{self._spec.entry}.{name}"
+            ):
+                yield f"this process has patched {name} of an instance of {self._spec.entry}"
+        for namespace, name in self._library_patches(patches, used):
+            if not self._is_ignored(namespace, name):
+                yield f"this process has patched {namespace['__name__']}.{name}"
+        yield from self._value_differences(loaded, rebound)
         if names := ", ".join(os.path.basename(path) for path in edited):
             self.doubts.append(
                 f"Written after this process began: {names}. The loaded functions and constants match, "
                 "but other top-level statements cannot be compared"
             )
+
+    def _is_ignored(self, namespace: Namespace, name: str) -> bool:
+        patterns = self._process.running.ignored_patches
+        return any(fnmatchcase(f"{namespace.get('__name__')}.{name}", pattern) for pattern in patterns)
+
+    def _library_patches(self, own: Patches, used: Collection[str]) -> Iterator[tuple[Namespace, str]]:
+        """Anywhere in a bound library, and of torch in the functions that the subject's sources name."""
+        process, variables = self._process, {variable.name for variable in self._code.variables}
+        namespaces = [namespace for library in self._libraries for namespace in process.modules(library)]
+        trusted = {*own.trusted, *(namespace["__file__"] for namespace in namespaces)}
+        for namespace in (namespace for library in self._libraries for namespace in process.suspects(library)):
+            tree = process.source(namespace["__file__"]).tree
+            patches = Patches({*own.rebound, *rebound_names([tree])} - {"*"}, trusted)
+            yield from ((namespace, name) for name in patches.in_module(tree, namespace))
+        for namespace in namespaces:
+            yield from ((namespace, name) for name in hidden_variables(namespace, variables.difference(own.rebound)))
+        for namespace in (own_attributes(sys.modules.get(name)) for name in _TORCH):
+            yield from ((namespace, n) for n in sorted(namespace.keys() & used) if own.is_foreign(namespace[n]))
+
+    def _value_differences(self, loaded: list[tuple[Namespace, SourceFile]], rebound: Collection[str]) -> Iterator[str]:
+        held = [
+            (values, namespace)
+            for values in self._code.values
+            for namespace in (
+                [own_attributes(sys.modules.get(values.holder))]
+                if values.in_library
+                else [namespace for namespace, file in loaded if file.path == values.holder]
+            )
+            if str(namespace.get("__file__")).endswith(".py")
+        ]
+        found = [(namespace, change) for values, namespace in held for change in changes(values, namespace, rebound)]
+        found = [(namespace, change) for namespace, change in found if not self._is_ignored(namespace, change.name)]
+        if found and (ignored := self._process.running.ignored_variables):
+            namespaces = [*(namespace for namespace, _ in loaded), *(namespace for _, namespace in held)]
+            texts = {namespace["__name__"]: Path(namespace["__file__"]).read_bytes() for namespace in namespaces}
+            with_them, without = settled_names(texts), settled_names(texts, ignored=ignored)
+            found = [(n, c) for n, c in found if with_them[n["__name__"]][c.name] == without[n["__name__"]][c.name]]
+        for namespace, change in found:
+            if change.sure:
+                yield f"{namespace['__name__']}.{change.name} holds another value here than when it was measured"
+        if names := ", ".join(f"{namespace['__name__']}.{change.name}" for namespace, change in found):
+            self.doubts.append(f"These hold other values here than when it was measured: {names}")
 
     def _object_differences(self) -> Iterator[str]:
         bound = [file for file in self._files.values() if ".so" in os.path.basename(file.path) and not file.module]
@@ -108,14 +194,18 @@ def library_difference(library: Installation) -> str | None:
     objects = {os.path.realpath(path) for path in paths if ".so" in os.path.basename(path)}
     if objects & replaced_objects():
         return f"{library.name} was installed again after this process loaded it"
-    for module in list(sys.modules.values()):
-        namespace = getattr(module, "__dict__", {})
-        path = namespace.get("__file__")
-        if isinstance(path, str) and path in paths and path.endswith(".py") and _written_since_start(path):
-            source = ModuleSource(path)
-            if what := source.difference(namespace, rebound_names([source]), paths, thorough=False):
+    for namespace in _modules_of(library):
+        if _written_since_start(namespace["__file__"]):
+            source = ModuleSource(namespace["__file__"])
+            for what in source.differences(namespace, rebound_names([source.tree]), paths, thorough=False):
                 return f"this process has loaded other code than {library.name} now holds ({what})"
     return None
+
+
+def _modules_of(library: Installation) -> list[Namespace]:
+    paths = {os.path.join(library.site, name) for name in library.files if name.endswith(".py")}
+    namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    return [found for found in namespaces if isinstance(path := found.get("__file__"), str) and path in paths]
 
 
 def _globals_of(value: object) -> list[Namespace]:

@@ -5,7 +5,6 @@ module's statements left behind.
 """
 
 import ast
-import functools
 import importlib.util
 import marshal
 import os
@@ -19,6 +18,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from epgate.harness.provenance.places import home
+from epgate.harness.provenance.values import own_attributes
 
 _UNKNOWN = object()
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -34,7 +34,6 @@ _PURE = (
     ast.unaryop,
     ast.Load,
 )
-_DECORATING = ("torch", "triton")  # a development checkout of one is neither installed nor bound
 _MUTATORS = ("update", "append", "extend", "add", "pop", "clear", "setdefault", "insert", "remove", "sort", "discard")
 
 
@@ -47,7 +46,7 @@ class ModuleSource:
             self.tree = ast.parse(text)
             self._code = compile(text, path, "exec", dont_inherit=True)
 
-    def difference(
+    def differences(
         self,
         namespace: dict[str, Any],
         rebound: Collection[str],
@@ -55,8 +54,8 @@ class ModuleSource:
         *,
         thorough: bool,
         subject: type | None = None,
-    ) -> str | None:
-        """The first name that is not as the source has it, or None.
+    ) -> Iterator[str]:
+        """The names that are not as the source has them.
 
         `rebound` names are changed by the subject's own code, and functions from `trusted` files may replace others.
         `thorough` also compares what honest code sometimes changes, for when a file is known to have been edited.
@@ -64,43 +63,15 @@ class ModuleSource:
         # An import hook, such as pytest's, may have rewritten the bytecode.
         if type(namespace.get("__loader__")) in (SourceFileLoader, type(None)):
             if self._cached_differs():
-                return "its cached bytecode is out of date"
+                yield "its cached bytecode is out of date"
             codes: dict[str, list[CodeType]] = {}
             for code in _nested(self._code):
                 codes.setdefault(code.co_qualname, []).append(code)
             for function in _functions([subject, *namespace.values()], namespace, set()):
                 code = function.__code__
                 if code.co_filename == namespace["__file__"] and code not in codes.get(code.co_qualname, ()):
-                    return code.co_qualname
-        found = next(_Statements(namespace, rebound, trusted, thorough, subject).differences(self.tree.body), None)
-        return found or next(self._patches(namespace, rebound, trusted, subject), None)
-
-    def _patches(
-        self, namespace: dict[str, Any], rebound: Collection[str], trusted: Collection[str], subject: type | None
-    ) -> Iterator[str]:
-        """What was put over an inherited member, a decorated function or an imported one, which no statement shows."""
-        for statement in self.tree.body:
-            if isinstance(statement, ast.FunctionDef):
-                if statement.name not in rebound and _is_foreign(namespace.get(statement.name), trusted):
-                    yield statement.name
-            elif isinstance(statement, ast.ImportFrom):
-                for alias in statement.names:
-                    name = alias.asname or alias.name
-                    if name not in rebound and _is_foreign(value := namespace.get(name), trusted):
-                        origin = "." * statement.level + (statement.module or "")
-                        module = sys.modules.get(
-                            importlib.util.resolve_name(origin, namespace.get("__package__") or "_")
-                        )
-                        if getattr(module, "__dict__", {}).get(alias.name, value) is not value:
-                            yield name
-            elif isinstance(statement, ast.ClassDef):
-                given = subject if subject and subject.__qualname__ == statement.name else namespace.get(statement.name)
-                if isinstance(given, type) and given.__qualname__ == statement.name:
-                    own = {*_stored(statement.body), *rebound}
-                    for name, value in list(vars(given).items()):
-                        added = name not in own and "*" not in rebound and not name.startswith("_")
-                        if _is_foreign(value, trusted) or (added and _overrides(given, name, trusted)):
-                            yield f"{statement.name}.{name}"
+                    yield code.co_qualname
+        yield from _Statements(namespace, rebound, trusted, thorough, subject).differences(self.tree.body)
 
     def _cached_differs(self) -> bool:
         """Python takes a .pyc as fresh after an edit of the same size in the same second."""
@@ -112,10 +83,10 @@ class ModuleSource:
             return False
 
 
-def rebound_names(sources: Iterable[ModuleSource]) -> set[str]:
+def rebound_names(trees: Iterable[ast.AST]) -> set[str]:
     """Names whose values these sources may change after giving them. A star stands for any."""
     found: set[str] = set()
-    for node in (node for source in sources for node in ast.walk(source.tree)):
+    for node in (node for tree in trees for node in ast.walk(tree)):
         match node:
             case ast.Global(names):
                 found.update(names)
@@ -156,7 +127,7 @@ class _Statements:
         if "*" in self._rebound and not self._thorough:
             return
         scope: Mapping[str, Any] = self._module if owner is None else vars(owner)
-        stores = Counter(_stored(body))
+        stores = Counter(stored_names(body))
         self._unsure |= {name for name, times in stores.items() if times > 1 and owner is None}
         prefix = f"{owner.__qualname__}." if owner else ""
         for statement in body:
@@ -170,7 +141,7 @@ class _Statements:
                         and not isinstance(statement, ast.AnnAssign)
                     ):
                         yield prefix + name
-                elif not _same(scope[name], expected) or not self._defined_alike(statement, scope[name]):
+                elif not is_same(scope[name], expected) or not self._defined_alike(statement, scope[name]):
                     yield prefix + name
                 elif isinstance(statement, ast.ClassDef):
                     given = self._subject if self._subject and self._subject.__qualname__ == prefix + name else None
@@ -236,7 +207,7 @@ class _Statements:
             if d
         ]
         return len(defaults) == len(arguments.defaults) and all(
-            _same(found, self._value(node)) for found, node in pairs
+            is_same(found, self._value(node)) for found, node in pairs
         )
 
     def _bases(self, statement: ast.ClassDef, found: type) -> Iterator[str]:
@@ -245,32 +216,11 @@ class _Statements:
                 yield f"the bases of {found.__qualname__}"
 
 
-def _is_foreign(value: object, trusted: Collection[str]) -> bool:
-    """Whether it is a function from a file of the project that was not measured, such as the trainer's."""
-    kind = type(value)
-    if kind in (staticmethod, classmethod, property, functools.partial, functools.partialmethod):
-        return any(_is_foreign(getattr(value, name, None), trusted) for name in ("__func__", "fget", "func"))
-    if type(value) is not FunctionType:
-        return False
-    file, module = value.__code__.co_filename, str(value.__globals__.get("__name__"))
-    if file in trusted or value.__globals__.get("__file__") in trusted or module.partition(".")[0] in _DECORATING:
-        return False
-    return home(file) == "local" or module == "__main__"
-
-
-def _overrides(owner: type, name: str, trusted: Collection[str]) -> bool:
-    """Whether a constant of this class hides another that a measured base gives it."""
-    value, base = vars(owner)[name], next((base for base in owner.__mro__[1:] if name in vars(base)), None)
-    if base is None or type(owner) is not type or type(value) not in _SCALARS or _same(vars(base)[name], value):
-        return False
-    return getattr(sys.modules.get(base.__module__), "__dict__", {}).get("__file__") in trusted
-
-
 class _Missing:
     """What a statement that never ran would have given. It equals nothing."""
 
 
-def _same(found: object, expected: object) -> bool:
+def is_same(found: object, expected: object) -> bool:
     """False only where it is sure. A metaclass or a decorator may turn a value into one of another type."""
     if expected is _UNKNOWN or found is expected or (type(found) is BuiltinFunctionType and found == expected):
         return True
@@ -281,15 +231,15 @@ def _same(found: object, expected: object) -> bool:
     if type(found) is not type(expected):
         return True
     if isinstance(found, tuple | list) and isinstance(expected, tuple | list):
-        return len(found) == len(expected) and all(map(_same, found, expected))
+        return len(found) == len(expected) and all(map(is_same, found, expected))
     if isinstance(found, dict) and isinstance(expected, dict):
-        return found.keys() == expected.keys() and all(_same(found[key], expected[key]) for key in found)
+        return found.keys() == expected.keys() and all(is_same(found[key], expected[key]) for key in found)
     return not (
         isinstance(found, FunctionType | BuiltinFunctionType | ModuleType | type) or type(found).__name__ == "dtype"
     )
 
 
-def _stored(body: Iterable[ast.AST]) -> Iterator[str]:
+def stored_names(body: Iterable[ast.AST]) -> Iterator[str]:
     """Each name that these statements bind or delete in their own scope, once for each time."""
     for node in body:
         match node:
@@ -303,7 +253,7 @@ def _stored(body: Iterable[ast.AST]) -> Iterator[str]:
             case ast.alias(name, other):
                 yield other or name.partition(".")[0]
             case _:
-                yield from _stored(ast.iter_child_nodes(node))
+                yield from stored_names(ast.iter_child_nodes(node))
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -333,15 +283,8 @@ def _functions(values: Iterable[Any], namespace: dict[str, Any], done: set[int])
         elif kind in (dict, list, tuple) and len(value) < 100 and value is not namespace.get("__builtins__"):
             inner = list(value.values() if kind is dict else value)
         elif callable(value) and not issubclass(kind, ModuleType):  # `functools.cache`, `triton.jit` and their like
-            inner = [_own_attributes(value).get(name) for name in ("__wrapped__", "fn", "func")]
+            inner = [own_attributes(value).get(name) for name in ("__wrapped__", "fn", "func")]
         yield from _functions(inner, namespace, done)
-
-
-def _own_attributes(value: object) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
 
 
 def _contents(cell: Any) -> object:

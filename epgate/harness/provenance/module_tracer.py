@@ -15,6 +15,7 @@ from epgate.harness.provenance.events import Journal, Mark
 from epgate.harness.provenance.file_tracer import FileTracer
 from epgate.harness.provenance.places import absolute, caller, home
 from epgate.harness.provenance.variable_tracer import VariableTracer
+from epgate.harness.provenance.variables import COMPILING
 
 
 class ModuleTracer:
@@ -22,6 +23,7 @@ class ModuleTracer:
         self._journal, self._who, self._variables, self._files = journal, who, variables, files
         self._import_path = list(sys.path)
         self._imported: set[str] = set()  # every name that went through the import system
+        self._sought: set[str] = set()  # those that a library asked for, since the last `adopt`
         self._patch_loader()
 
     def on_lookup(self, name: str, path: Sequence[str] | None) -> None:
@@ -30,8 +32,11 @@ class ModuleTracer:
         if asker == LOADER or self._who.is_bound(asker):
             self._who.named.add(name)
         if asker in self._who.read:
+            self._who.spoken.add(name)
             for folder in [""] if path is None else path:
                 self._journal.note("lookup", str(folder), name.rpartition(".")[2])
+        elif path is None and self._who.is_bound(asker):
+            self._sought.add(name)
 
     def on_import(self, name: str, file: str | None, *more: Any) -> None:
         if file and home(absolute(file)) == "local":  # only an extension module comes with its file
@@ -39,6 +44,10 @@ class ModuleTracer:
 
     def adopt(self) -> None:
         """Bind what the subject names but someone else imported first."""
+        self._variables.ask_all(COMPILING if "torch._inductor.compile_fx" in sys.modules else ())
+        while self._sought:
+            if (name := self._sought.pop()) not in sys.modules:
+                self._journal.note("sought", name)
         while ready := {name for name in self._who.named if name in sys.modules}:
             self._who.named -= ready
             for name in sorted(ready):
@@ -78,7 +87,11 @@ class ModuleTracer:
         marks, changed = " ".join(self._how_found(name, path)), os.stat(path).st_ctime_ns
         self._journal.note("module", path, hashlib.sha256(source).hexdigest(), name, marks, str(changed))
         package = name if os.path.basename(path) == "__init__.py" else name.rpartition(".")[0]
-        self._who.named |= sources.imports(source, package)
+        named = sources.imports(source, package)
+        self._who.named |= named
+        self._who.spoken |= named
+        self._who.modules.add(name)
+        self._variables.ask_all(COMPILING if b"torch.compile" in source else ())
         self._variables.ask_all(sources.variables(source))
 
     def _how_found(self, name: str, path: str) -> list[Mark]:

@@ -19,6 +19,8 @@ from epgate.receipts.schema import Place
 # The libraries that move and multiply an MoE's tensors. They are bound wherever they come from.
 STEERED = re.compile(r"(lib)?(nccl|nvshmem|cublas)")
 
+NCCL_SETTINGS = ("/etc/nccl.conf", "~/.nccl.conf")  # they set its variables
+
 # No normal path holds either of these.
 PATTERN = "//"  # in a listing's path, it parts the folder from a pattern
 WAY = "?/"  # it begins a place that a trainer finds from its own working directory or variables
@@ -56,6 +58,8 @@ def is_system(path: str, subject: str) -> bool:
 
 
 def _is_system(path: str) -> bool:
+    if path in NCCL_SETTINGS:
+        return False
     return (bool(_SYSTEM.match(path)) and not path.startswith("/dev/shm/")) or path.startswith(_PYTHON)
 
 
@@ -187,7 +191,8 @@ class FileNaming:
     def _near(self, path: Path) -> bool:
         """Beside the project, so most likely reached by a path from it."""
         shared = Path(os.path.commonpath([path, self.folder]))
-        in_home = path.is_relative_to(Path.home()) and self.in_cache(path)
+        hidden = path.parent == Path.home() and path.name.startswith(".")
+        in_home = hidden or (path.is_relative_to(Path.home()) and self.in_cache(path))
         return not (self._built_in or in_home or _too_wide(shared) or self._anchor(path))
 
     def _under(self, path: Path, pattern: re.Pattern[str], named: list[Path]) -> Path | None:

@@ -14,6 +14,7 @@ from epgate.harness.provenance.variable_tracer import VariableTracer
 from epgate.harness.provenance.variables import BUILDING
 
 _BUILDERS = re.compile(r"(.*-)?(g?make|ninja|cmake|cc|gcc|[cg]\+\+|clang(\+\+)?|nvcc)(-[\d.]+)?")
+_SHELLS = re.compile(r"(ba|da|z)?sh|test|\[|cat")
 
 
 class ProgramTracer:
@@ -50,7 +51,7 @@ class ProgramTracer:
         pairs = list(zip(["", *words], words, strict=False))
         for before, word in pairs:
             if before == "-I" or (word.startswith("-I") and word != "-I"):
-                self._files.include_folders.append(os.path.join(folder, word.removeprefix("-I")))
+                self._files.include_folders[os.path.join(folder, word.removeprefix("-I"))] = None
         for before, word in pairs:
             if before == "-o":
                 self._files.wrote(os.path.join(folder, word))
@@ -65,6 +66,9 @@ class ProgramTracer:
             return
         if call.program.startswith("git"):  # it reads the whole checkout to say which commit this is
             self._journal.note("unbound", LeftOut.UNTRACED, "git")
+            return
+        if call.kind == "m" and call.program:
+            self._files.unfound(call.target, header=not _SHELLS.fullmatch(call.program))
             return
         folder, _, relative = call.target.partition("//")
         path = absolute(call.target)
@@ -87,8 +91,17 @@ class ProgramTracer:
                 self._files.use(path, Mark.PROGRAM, state=call.state)
         else:
             self._files.use(path, Mark.PROGRAM, *([Mark.DEPENDENCY] if call.kind == "s" else []), state=call.state)
-            if call.kind == "r" and call.program.endswith("make") and path in self._who.read:
-                self._variables.ask_all(sources.make_variables(path))
+            if call.kind == "r" and path in self._who.read:
+                self._build_file(call.program, path)
+
+    def _build_file(self, program: str, path: str) -> None:
+        """What a compiler would have been told, had the build not been up to date."""
+        if program.endswith("make") or path.endswith(".ninja"):
+            self._files.include_folders |= dict.fromkeys(sources.include_folders(path))
+        if program.endswith("make"):
+            self._variables.ask_all(sources.make_variables(path))
+            for pattern in sources.wildcards(path):
+                self._files.matched(os.path.dirname(path), pattern)
 
 
 def _is_static(program: Any) -> bool:

@@ -11,6 +11,8 @@ NATIVE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inl
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\0]+)[">]', re.MULTILINE)
 _VARIABLE = re.compile(rb"""\b(?:environ(?:\.get\(|\[)|getenv\s*\()\s*["'](\w+)["']""")
 _MAKE_USE = re.compile(rb"\$[({]([A-Z]\w*)[)}]|^\s*ifn?def\s+(\w+)", re.MULTILINE)
+_INCLUDE_FOLDER = re.compile(rb"""(?<![\w-])-(?:I|isystem|iquote) *["']?([^\s"'$]+)(?![^\s"'])""")
+_WILDCARD = re.compile(rb"\$[({]wildcard\s+([^$(){}]+)[)}]")
 _MAKE_DEFINITION = re.compile(rb"^(\w+)\s*:?=", re.MULTILINE)
 
 
@@ -34,10 +36,19 @@ def imports(source: bytes, package: str) -> set[str]:
 
 
 def headers(path: str, source: bytes, folders: Sequence[str]) -> Iterator[str]:
-    """The files that an `#include` of this one could mean."""
+    """The files that an `#include` of this one could mean, whether or not they are there."""
     for name in _INCLUDE.findall(source):
-        candidates = (os.path.join(folder, os.fsdecode(name)) for folder in (os.path.dirname(path), *folders))
-        yield from filter(os.path.isfile, candidates)
+        yield from (os.path.join(folder, os.fsdecode(name)) for folder in (os.path.dirname(path), *folders))
+
+
+def include_folders(path: str) -> list[str]:
+    """Those that a makefile or a build.ninja spells out."""
+    return [os.path.join(os.path.dirname(path), os.fsdecode(name)) for name in _INCLUDE_FOLDER.findall(content(path))]
+
+
+def wildcards(path: str) -> list[str]:
+    """The patterns that a makefile spells out."""
+    return [os.fsdecode(word) for found in _WILDCARD.findall(content(path)) for word in found.split()]
 
 
 def make_variables(path: str) -> set[str]:

@@ -11,6 +11,7 @@ from epgate.harness.provenance.events import Journal, LeftOut
 from epgate.harness.provenance.file_tracer import FileTracer
 from epgate.harness.provenance.module_tracer import ModuleTracer
 from epgate.harness.provenance.program_tracer import ProgramTracer
+from epgate.harness.provenance.value_tracer import ValueTracer
 from epgate.harness.provenance.variable_tracer import VariableTracer
 
 
@@ -23,6 +24,7 @@ class Tracer:
         self._files = FileTracer(journal, who, self._variables)
         self._modules = ModuleTracer(journal, who, self._variables, self._files)
         self._programs = ProgramTracer(journal, who, self._variables, self._files)
+        self._values = ValueTracer(journal, who)
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._files.on_open,
             "os.listdir": self._files.on_list,
@@ -50,6 +52,7 @@ class Tracer:
                 self._files.note_objects()
                 self._programs.note_calls()
                 self._files.note_writes()
+                self._values.note_values()
         return self._journal.take()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:

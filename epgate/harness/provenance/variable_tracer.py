@@ -24,6 +24,7 @@ class VariableTracer:
         self._given = dict(os.environ)
         self._at_load = self._given  # with what the harness sets for a rank
         self._asked: set[str] = set()
+        self._assigned: set[str] = set()
         self._prefixes: list[str] = []
         self._copying: tuple[int, int] | None = None  # the frame and instruction that is reading all of them
         self._patch(type(os.environ))
@@ -43,7 +44,8 @@ class VariableTracer:
         if name.endswith("*"):
             self._prefixes.append(name[:-1])
             self._note("variable", name)
-            self.ask_all(other for other in {*self._given, *self._at_load} if other.startswith(name[:-1]))
+            known = {*self._given, *self._at_load, *self._assigned}
+            self.ask_all(other for other in known if other.startswith(name[:-1]))
             return
         given = self._given.get(name)
         if given and os.path.isabs(given):
@@ -77,7 +79,7 @@ class VariableTracer:
         def on_write(mapping: Any, key: Any, value: Any) -> None:
             write(mapping, key, value)
             if self._for_subject():
-                name = os.fsdecode(key)
+                self._assigned.add(name := os.fsdecode(key))
                 if name.startswith(tuple(self._prefixes)):
                     self.ask(name)
                 self._value("assigned", name, text := os.fsdecode(value))

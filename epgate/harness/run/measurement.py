@@ -127,7 +127,7 @@ class Measurement:
 
     def _code(self, others: Iterable["Measurement"]) -> schema.Code:
         elsewhere = (event for other in others for event in other.runner.seen)
-        return bind(self.plan.subject.spec, self.runner.seen.copy(), elsewhere)
+        return bind(self.plan.subject.spec, self.runner.seen.copy(), elsewhere, self.request.options)
 
     def _receipt(
         self, run: str, complete: bool, results: list[Result], code: schema.Code, git: schema.Git | None
