@@ -28,6 +28,7 @@ BUILT_IN = {
     "deepep-normal": "epgate.subjects.adapters.deepep.normal:Normal",
     "deepep-normal-fp8": "epgate.subjects.adapters.deepep.normal:NormalFP8",
     "deepep-normal-ue8m0": "epgate.subjects.adapters.deepep.normal:NormalUE8M0",
+    "deepep-token-rows": "epgate.subjects.adapters.deepep.token_rows:TokenRows",
     "deepep-canonical": "epgate.subjects.adapters.deepep.canonical:Canonical",
     "deepep-low-latency": "epgate.subjects.adapters.deepep.low_latency:LowLatency",
     "deepep-low-latency-fp8": "epgate.subjects.adapters.deepep.low_latency:LowLatencyFP8",

@@ -6,7 +6,7 @@ from unittest import mock
 import imitation
 import imitation_v2
 
-from epgate.subjects.adapters.deepep import canonical, low_latency, normal
+from epgate.subjects.adapters.deepep import canonical, low_latency, normal, token_rows
 from epgate.subjects.adapters.deepep.v2 import canonical as canonical_v2
 from epgate.subjects.adapters.deepep.v2 import compiling, native
 
@@ -34,6 +34,10 @@ class NormalFP8(Imitated, normal.NormalFP8):
 
 
 class NormalUE8M0(Imitated, normal.NormalUE8M0):
+    pass
+
+
+class TokenRows(Imitated, token_rows.TokenRows):
     pass
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-SOUND = ["Normal", "NormalFP8", "NormalUE8M0", "Canonical"]
+SOUND = ["Normal", "NormalFP8", "NormalUE8M0", "TokenRows", "Canonical"]
 SOUND += ["LowLatency", "LowLatencyFP8", "LowLatencyPow2", "LowLatencyUE8M0"]
 LOSSY = "LowLatencyLogFMT"
 
