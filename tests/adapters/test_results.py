@@ -94,3 +94,9 @@ def test_the_gates_catch_an_untranslated_id(cluster, tmp_path):
     _, printed, results = measure(cluster, tmp_path, subject, gates=["forward"], routings=["balanced", "dropped-slots"])
     verdicts = {result.routing: result.verdict for result in results}
     assert verdicts == {"balanced": "passed", "dropped-slots": "failed"}, printed
+
+
+def test_megatron_drops_what_it_declares(tmp_path):
+    gates = ["--gate", "capacity", "--gate", "gradients", "--routing", "hot-expert"]
+    code, printed, results = measure(tmp_path, "--subject", "megatron-capacity", "--world", 2, *gates)
+    assert (code, [result.verdict for result in results]) == (0, ["passed"] * 2), printed

@@ -46,6 +46,8 @@ def _cut(order: Tensor, sizes: list[int]) -> Iterator[Tensor]:
 
 def run(context: RankContext) -> None:
     tokens, instance, world = Tokens(**unpack(context.params["tokens"])), Instance(context), context.world
+    # To a combine, "by expert" means as the rows lie, so one that declares it may fairly follow a shuffle.
+    by_row = context.declared.reduction.endswith(("by_expert", "rounded_products"))
     context.facts[HOMES] = json.dumps(instance.homes.tolist())
 
     def ask(part: Tensor, again: bool) -> Tensor:
@@ -72,7 +74,7 @@ def run(context: RankContext) -> None:
         if context.declared.kind in ("experts", "layer"):
             return weighted_sum(instance, terms, some.ids, some.weights)[0]
         # Delivery is checked as in any gate: without it, the rows could not be given their terms.
-        batch = replace(everywhere(some), outputs=rows.table(terms), layout=LAYOUTS[0 if again else 1])
+        batch = replace(everywhere(some), outputs=rows.table(terms), layout=LAYOUTS[0 if again and not by_row else 1])
         return instance.call(batch).run(oracle=False).out
 
     record(context, len(tokens), ask, context.params["batch"])

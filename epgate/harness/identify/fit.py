@@ -37,7 +37,8 @@ def fit(tokens: Tokens, answers: Outputs, homes: Tensor, declared: Declaration) 
     if not fits:
         first = Outputs(answers.outputs[:1], answers.ranks[:1], ())
         counts = [misses(program, asked=first) for program in candidates]
-        nearest = Nearest(str(candidates[counts.index(min(counts))]), min(counts))
+        best = candidates[counts.index(min(counts))]
+        nearest = Nearest(str(best), min(counts), lines_for(best))
     return Arithmetic(
         elements=answers.outputs[0].numel(),
         programs=[str(program) for program in fits],

@@ -19,6 +19,7 @@ class Number:
 class Nearest:
     program: str
     differing: int  # of the `elements`
+    declaration: list[str]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def _show_subject(subject: SubjectResult, console: Console) -> None:
     claim = f" ({subject.kind}, declares {subject.declared})" if subject.kind else ""
     say(console, "\n" + one_line(subject.subject) + claim, "bold")
     if subject.arithmetic:
-        for line in _arithmetic(subject.arithmetic):
+        for line in _arithmetic(subject.arithmetic, subject.kind):
             say(console, f"  {line}")
         if subject.arithmetic.as_declared is False:
             say(console, f"  It does NOT run the {subject.declared} that it declares.", COLOURS["failed"])
@@ -40,7 +40,7 @@ def _show_subject(subject: SubjectResult, console: Console) -> None:
         say(console, quoted(subject.reason, "  "))
 
 
-def _arithmetic(found: Arithmetic) -> Iterator[str]:
+def _arithmetic(found: Arithmetic, kind: str | None) -> Iterator[str]:
     if found.varies_with:
         yield f"Its bits vary with {', and with '.join(_VARIES[cause] for cause in found.varies_with)}."
     if found.nearest:
@@ -48,6 +48,9 @@ def _arithmetic(found: Arithmetic) -> Iterator[str]:
         missed = f"{found.nearest.differing:,} of {found.elements:,} sums{where}"
         yield f"No known program fits. The nearest misses {missed}:"
         yield f"  {found.nearest.program}"
+        if kind == "combine" and not found.nearest.differing and "ascending expert" in found.nearest.program:
+            yield "If it adds a token's rows in the order in which they lie, put this in its class:"
+            yield from (f"    {line}" for line in found.nearest.declaration)
         return
     if len(found.programs) == 1:
         yield f"It runs: {found.programs[0]}"
@@ -61,6 +64,8 @@ def _arithmetic(found: Arithmetic) -> Iterator[str]:
         return
     yield "To declare " + ("that" if len(found.programs) == 1 else "the first") + ", put this in its class:"
     yield from (f"    {line}" for line in found.declarations[0])
+    if len(found.programs) > 1:
+        yield "Identify it again at the --model and --world that you will use, where fewer may fit."
     if len(found.declarations[0]) > 1:
         yield "Any other `limits` go in the same dict."
 
