@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+import more_faults
 import torch
 import torch.distributed as dist
 
@@ -76,4 +77,4 @@ CAPACITIES = {
     "TokenRowsAny": with_capacity(True, per="sender-rank", keeps="any", factor=1.0),
     "TokenRowsShared": with_capacity(True, per="expert", keeps="first-slots", rows=5),
 }
-SUBJECTS = {**vars(everyday), **vars(everyday_faults), **CAPACITIES}
+SUBJECTS = {**vars(everyday), **vars(everyday_faults), **vars(more_faults), **CAPACITIES}

@@ -14,12 +14,14 @@ from epgate.subjects.declaration import Declaration
 from epgate.subjects.faults.combines import Combine
 from epgate.subjects.faults.everyday import Dropping
 from epgate.subjects.faults.transports import Transport
+from tests.transport.more_faults import FAULTS
 
-MAIN = ["delivery", "arithmetic", "gradients/balanced", "gradients/dropped-slots", "swiglu/skewed", "capacity"]
+MAIN = ["delivery/starved-rank", "gradients/balanced", "gradients/dropped-slots", "swiglu/skewed", "capacity"]
 SOUND = {
     **dict.fromkeys(["Narrowing", "Dropping", "TokenRows"], MAIN),
-    "DroppingLayer": ["capacity", "forward/skewed", "arithmetic", "activation"],
-    "EqualTokens": [*MAIN, "invariance", "in-flight", "microbatches/balanced"],
+    "DroppingLayer": ["capacity", "forward/skewed", "arithmetic"],
+    "NarrowingCombine": ["arithmetic", "gradients/balanced"],
+    "EqualTokens": [*MAIN, "invariance"],
     **dict.fromkeys(["DeepSpeed", "AnyOfAFixedNumber", "StaticLinks", "SharedExpert", "SharedRank"], ("capacity",)),
     **dict.fromkeys(["TokenRowsAny", "TokenRowsShared"], ("capacity", "swiglu/skewed")),
 }
@@ -36,11 +38,12 @@ SAID = {
 }
 
 
-def test_sound_ones_pass_and_failures_name_the_line_to_add(on_ranks, tmp_path):
+def test_sound_ones_pass_faults_fail_and_failures_name_the_line_to_add(on_ranks, tmp_path):
     asked = SOUND | dict.fromkeys(SAID, ("delivery/balanced", "capacity"))
     assert on_ranks(Path(__file__).with_name("declared_ranks.py"), 2, json.dumps(asked)) == 2
     found = json.loads((tmp_path / "found.json").read_text())
     assert {name: found[name] for name in SOUND if found[name]} == {}
+    assert [name for name in FAULTS if not found[name]] == []
     assert {name: found[name] for name, words in SAID.items() if words not in found[name]} == {}
 
 

@@ -55,7 +55,8 @@ class SelfTest:
     def _test(self, seeded: SeededSubject, cluster: Cluster) -> SeededResult:
         # A gate that the CPU runs only by name is named for its faults.
         named = [gate.name for gate in GATES if gate.opt_in_on_cpu and gate.name == seeded.gate][:1]
-        plans = Planner(replace(self.request, subjects=[seeded.subject], gates=named)).plans(cluster)
+        worlds = [min(world, seeded.world or world) for world in self.request.worlds]
+        plans = Planner(replace(self.request, subjects=[seeded.subject], gates=named, worlds=worlds)).plans(cluster)
         subject = plans[0].subject
         if subject.declared is None:
             return SeededResult(seeded, unmeasured=subject.crash)

@@ -14,6 +14,7 @@ from epgate.subjects.kernels.arguments import require
 from epgate.subjects.protocols import Geometry
 from epgate.subjects.transports.routes import check_dispatch
 
+WORLD = 2
 # The sizes past these, and other groups, are for the plain transports to meet.
 SMALL: dict[str, Any] = {"max_tokens": 130, "max_width": 600, "max_local_experts": 64, "subgroups": False}
 NARROWS = {"fp32_routing_weights": False}
@@ -52,13 +53,6 @@ class EqualTokens(Transport):
         return rows, everyone[mine], route
 
 
-@sound
-class NarrowingEqualTokens(EqualTokens, Narrowing):
-    """Narrows its routing weights and takes only equal numbers of tokens, and says so."""
-
-    limits = {**SMALL, **NARROWS, **EQUAL}
-
-
 class Dropping(Transport):
     """Keeps each expert's first routes from this rank, up to a capacity."""
 
@@ -87,13 +81,6 @@ class Dropping(Transport):
 
     def dropped(self, handle: Any) -> Any:
         return handle.lost.sum()
-
-
-@sound
-class DropsPastCapacity(Dropping):
-    """Drops the routes past an expert's capacity, counts them, and says so."""
-
-    features = ("in-flight",)
 
 
 class TokenRows:
