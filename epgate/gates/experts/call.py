@@ -13,7 +13,7 @@ from epgate.gates.core.call import Call
 from epgate.gates.core.check import Bounded
 from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, rows_a_chunk
 from epgate.gates.core.driver import Instance
-from epgate.gates.experts.batch import ExpertBatch, ExpertWeights
+from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.form import formula
 from epgate.gates.experts.reference import Reference
 from epgate.gates.inputs.rows import rows_at
@@ -28,11 +28,6 @@ _TOKEN_CHUNKS = {"cpu": 8, "cuda": 2}
 
 def set_main_grad(weight: Tensor, accumulator: Tensor) -> None:
     weight.main_grad = accumulator  # type: ignore[attr-defined]
-
-
-def fill_stacks(gate_up: Tensor, down: Tensor, source: ExpertWeights, experts: Ints) -> None:
-    for part in chunks(len(experts), experts_a_chunk(3 * down.shape[1:].numel(), down.device)):
-        gate_up[part], down[part] = source(experts[part], down.device)
 
 
 def make_stacks(call: Call[Any], batch: ExpertBatch, experts: Ints) -> dict[str, Tensor]:

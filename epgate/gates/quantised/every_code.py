@@ -28,7 +28,7 @@ from epgate.subjects.protocols import Geometry
 _LARGEST_WEIGHTS = range(-13, 3)  # the exponents of an expert's: 2^-13 is a scale of 2^-21 in E4M3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Codes:
     """An `Encoding` that makes its own weights."""
 

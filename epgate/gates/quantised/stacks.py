@@ -1,15 +1,20 @@
 """What a geometry's format means for the tensors that a subject is given, and for the oracle."""
 
+from functools import lru_cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.chunks import Ints
+from epgate.gates.core.chunks import CHUNK, Ints, moved
 from epgate.gates.core.driver import Role
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.form import halves, shapes
+from epgate.gates.quantised.encoding import Encoding, Values
 from epgate.oracles.experts import EXPERT_WEIGHTS
 from epgate.oracles.formats import QUANTISED_FORMATS
 from epgate.oracles.formats.elements import Element
+from epgate.oracles.formats.layout import Stored
 from epgate.oracles.quantised import Freedom
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.protocols import Geometry
@@ -48,13 +53,29 @@ def scale_roles(geometry: Geometry) -> dict[str, Role]:
     return {name: role for name, role in roles.items() if name in stack_types(geometry)}
 
 
+def _stored(batch: ExpertBatch, geometry: Geometry, some: Ints, device: torch.device) -> list[Stored]:
+    if 3 * geometry.experts * geometry.hidden * geometry.intermediate > CHUNK["cpu"]:
+        return list(batch.encoding(batch.experts, geometry, some, device))
+    at = moved(some, device)
+    return [
+        Stored(codes.index_select(0, at), scales.index_select(0, at), None if factors is None else factors[at])
+        for codes, scales, factors in _all_stored(batch.encoding, batch.experts, geometry, device)
+    ]
+
+
+@lru_cache(2)
+def _all_stored(encoding: Encoding, values: Values, geometry: Geometry, device: torch.device) -> tuple[Stored, Stored]:
+    """A small model is stored once for its call, its oracle and the calls that follow on the same weights."""
+    return encoding(values, geometry, np.arange(geometry.experts), device)
+
+
 def weights_as_given(batch: ExpertBatch, geometry: Geometry, some: Ints, device: torch.device) -> dict[str, Tensor]:
     """These experts' weights, with their scales if they have any, by the names of the subject's arguments."""
     if geometry.format == "bf16":
         return dict(zip(EXPERT_WEIGHTS, batch.experts(some, device), strict=True))
     return {
         name: tensor
-        for names, stored in zip(_KEYWORDS, batch.encoding(batch.experts, geometry, some, device), strict=True)
+        for names, stored in zip(_KEYWORDS, _stored(batch, geometry, some, device), strict=True)
         for name, tensor in zip(names, stored, strict=True)
         if tensor is not None
     }
@@ -62,5 +83,5 @@ def weights_as_given(batch: ExpertBatch, geometry: Geometry, some: Ints, device:
 
 def decoded(batch: ExpertBatch, geometry: Geometry, some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
     """The FP64 values of these experts' weights as they are stored."""
-    format, (gate_up, down) = QUANTISED_FORMATS[geometry.format], batch.encoding(batch.experts, geometry, some, device)
+    format, (gate_up, down) = QUANTISED_FORMATS[geometry.format], _stored(batch, geometry, some, device)
     return format.decode(gate_up), format.decode(down)
