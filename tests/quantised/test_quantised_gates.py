@@ -137,5 +137,5 @@ def test_a_sound_layer_passes(failing):
 @pytest.mark.parametrize("format", ["fp8-channel", "nvfp4"])
 def test_a_sound_block_passes(format, failing):
     geometry = layer(format, router=RouterForm("sigmoid", True, True, 2.5, 1, 1, "top2"), shared_intermediate=48)
-    for gate, only in (("choice", "draw 0"), ("forward", ""), ("promotion", "at 2 tokens")):
+    for gate, only in (("choice", "draw 0"), ("forward", ""), ("codes", "run's"), ("promotion", "at 2 tokens")):
         assert not failing(QuantisedBlock, geometry, gate, only)

@@ -19,6 +19,7 @@ from epgate.gates.experts.sparse import sparse_batch
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import Routes, dealt
+from epgate.gates.quantised.every_code import every_code_batch
 from epgate.gates.quantised.stacks import quantises_activations
 from epgate.subjects.protocols import Geometry
 
@@ -100,6 +101,16 @@ def revealing_branch(branch: Branch, columns: Columns) -> Branch:
 
     plain = replace(branch.experts, experts=remembered(experts, geometry), biases=None)
     return replace(branch, experts=plain, exact=exact)
+
+
+def coded_batch(spec: InputSpec, routes: Routes) -> BlockBatch:
+    """Each token holds its marker alone, so each slot adds one product of an activation, a code and its scale."""
+    columns = Columns(spec, len(routes.ids))
+
+    def weights(spec: InputSpec, routes: Routes) -> ExpertBatch:
+        return sparse_batch(spec, routes) if spec.geometry.format == "bf16" else every_code_batch(spec, routes, True)
+
+    return replace(_batch(spec, routes, columns, weights, ordinary_gating), x=columns.marks)
 
 
 def scaled_batch(factor: float, spec: InputSpec, routes: Routes) -> BlockBatch:

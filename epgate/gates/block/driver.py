@@ -5,7 +5,14 @@ from functools import partial
 from typing import Any
 
 from epgate.gates.block import single_terms
-from epgate.gates.block.batch import block_batch, dense_batch, poisoned_batch, revealing_batch, scaled_batch
+from epgate.gates.block.batch import (
+    block_batch,
+    coded_batch,
+    dense_batch,
+    poisoned_batch,
+    revealing_batch,
+    scaled_batch,
+)
 from epgate.gates.block.call import BlockCall
 from epgate.gates.core.call import Call
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
@@ -20,6 +27,7 @@ VALUES: dict[str, Callable[[InputSpec, Routes], Batch]] = {
     "exact": block_batch,
     "sensitive": dense_batch,
     "ordinary": dense_batch,
+    "every code": coded_batch,
     "revealing": revealing_batch,
     "one routed term": single_terms.routed_batch,
     "one shared term": single_terms.shared_batch,

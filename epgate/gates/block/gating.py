@@ -64,9 +64,11 @@ class Columns:
         )
         self._values = rows.picked(spec.seed + 5, self.hidden, torch.tensor(values))
 
+    def marks(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        return (self._number(tokens.device) == (tokens % len(self.markers))[:, None]).bfloat16()
+
     def x(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        number = self._number(tokens.device)
-        marks = (number == (tokens % len(self.markers))[:, None]).bfloat16()
+        number, marks = self._number(tokens.device), self.marks(tokens, slots)
         return marks.where(number >= 0, self._values(tokens, slots).index_select(1, self._source(tokens.device)))
 
     def weight(self, logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from epgate.gates.block.driver import sized as block_sizes
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.driver import run_case
 from epgate.gates.inputs.sizes import describe, fitted
@@ -22,6 +23,11 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         return label, builder.case(label, None, sizes, values=values)
 
     yield builder.case("every code, at the run's sizes", values="every code")
+    if builder.declared.kind == "block":
+        for hidden, inner, tokens in (*((*grid, 24) for grid in GRIDS), (256, 256, 1), (256, 256, 2)):
+            sizes = block_sizes(builder, hidden, inner, tokens)
+            yield builder.case(f"every code, H={hidden}, I={inner}, T={tokens}", None, sizes, values="every code")
+        return
     listed = [sized("every code", "every code", 256, 128, 8, 600), sized("saturation", "saturating", 256, 128, 2, 128)]
     for grid in GRIDS:
         listed += [sized("whole numbers", "exact", *grid, 3, 9), sized("every code", "every code", *grid, 4, 96)]

@@ -77,7 +77,8 @@ class _Codes:
         return Stored(codes, scales, global_scales.flatten() if projection else global_scales)
 
 
-def every_code_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
+def every_code_batch(spec: InputSpec, routes: Routes, alike: bool = False) -> ExpertBatch:
+    """With `alike` all experts suit an x of 1 and give outputs of one size, for a block, which weighs every slot."""
     geometry, rng, curves = spec.geometry, np.random.default_rng([spec.seed, 43]), formula(spec.geometry)
     (tokens, slots), experts, hidden = routes.ids.shape, geometry.experts, geometry.hidden
     exponents = np.stack([np.resize(rng.permutation(_LARGEST_WEIGHTS), experts) for _ in range(2)], axis=1)
@@ -85,6 +86,8 @@ def every_code_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
     live = np.arange(slots) == rng.integers(0, slots, (tokens, 1))
     # x suits the scales of the slot that counts: it saturates the gate where that is exact, or keeps inside the bends.
     gate = SATURATED if passes_anchors(curves) else power_below(curves.gate.bend) * 2.0 ** (2 - LEVELS)
+    if alike:
+        exponents[:] = math.log2(gate), -6
     sizes = np.ldexp(gate, -exponents[routes.ids[live], 0]) * (np.arange(tokens) % 13 != 12)
     column = np.resize(rng.permutation(hidden), tokens)
     size_of, column_of = rows.anywhere(torch.from_numpy(sizes).bfloat16()), rows.anywhere(torch.from_numpy(column))

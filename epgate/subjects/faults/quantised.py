@@ -276,7 +276,7 @@ class LayerNeverPromoted(QuantisedLayer, NeverPromoted):
     formats = ("fp8-channel",)
 
 
-@fault("forward")
+@fault("codes")
 class BlockMisreadsScales(QuantisedBlock):
     """A block whose experts load one weight scale for four groups."""
 
