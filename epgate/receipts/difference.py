@@ -20,7 +20,7 @@ class ReceiptDiff:
     gained: list[Change] = field(default_factory=list)
     verdicts: list[Change] = field(default_factory=list)  # passed to failed, or back
     outputs: list[Change] = field(default_factory=list)  # the same seed and gates gave other bytes
-    incomparable: list[Change] = field(default_factory=list)  # another seed or suite, so other inputs
+    incomparable: list[Change] = field(default_factory=list)  # another seed, suite or limit, so other inputs
     unchanged: int = 0
 
 
@@ -34,7 +34,7 @@ def compare(before: Mapping[Where, Cell], after: Mapping[Where, Cell]) -> Receip
             seeds = was.outputs.keys() & now.outputs.keys()
             if was.verdict != now.verdict:
                 found.verdicts.append(change)
-            elif (was.outputs or now.outputs) and (not seeds or was.receipt.suite != now.receipt.suite):
+            elif (was.outputs or now.outputs) and (not seeds or _other_inputs(was, now)):
                 found.incomparable.append(change)
             elif any(was.outputs[seed] != now.outputs[seed] for seed in seeds):
                 found.outputs.append(change)
@@ -43,6 +43,13 @@ def compare(before: Mapping[Where, Cell], after: Mapping[Where, Cell]) -> Receip
         elif was or now:
             (found.lost if was else found.gained).append(change)
     return found
+
+
+def _other_inputs(one: Cell, other: Cell) -> bool:
+    """A limit may leave cases out, or make them smaller."""
+    sizes = {(cell.result.cases, cell.result.elements) for cell in (one, other)}
+    limited = len(sizes) > 1 and one.receipt.subject.limits != other.receipt.subject.limits
+    return limited or one.receipt.suite != other.receipt.suite
 
 
 def world_dependent(receipts: Iterable[Receipt]) -> Iterator[tuple[Receipt, Result]]:

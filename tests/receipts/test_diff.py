@@ -61,6 +61,13 @@ def test_outputs_of_another_seed_are_not_called_changed(project):
     assert (report["outputs_changed"], bool(report["outputs_not_compared"])) == ([], True)
 
 
+@pytest.mark.parametrize(("limits", "part"), [({"max_tokens": 128}, "outputs_not_compared"), ({}, "outputs_changed")])
+def test_outputs_of_cases_that_a_new_limit_cut_down_are_not_called_changed(project, limits, part):
+    old, smaller = project.measure(only=delivery), {"delivery": {"output_sha256": "1" * 64, "elements": 3}}
+    new = project.measure(only=delivery, subject={"limits": limits}, change=smaller)
+    assert len(project.call(diff, old, new, as_json=True).json[part]) == 1
+
+
 @pytest.mark.parametrize(
     ("name", "strong", "weak"),
     [

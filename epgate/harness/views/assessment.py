@@ -8,6 +8,8 @@ from epgate.receipts.coverage import describe_setting, describe_size
 from epgate.receipts.decision import Assessment, FailedResult, Gap
 from epgate.receipts.requirement import Requirement
 
+_PAST = "not admitted past its declared "
+
 
 def findings(assessment: Assessment, commands: dict[Gap, str], messages: bool = True) -> Iterator[str]:
     """What passed, and all that stands in the way. `messages` quotes each fault's, once."""
@@ -35,8 +37,9 @@ def findings(assessment: Assessment, commands: dict[Gap, str], messages: bool = 
 
 def small_print(assessment: Assessment) -> Iterator[str]:
     """What a pass does not reach to."""
-    for note in assessment.notes:
-        yield one_line(f"  Note: {note}")
+    for notes in grouped(assessment.notes, lambda note: note.startswith(_PAST) or note):
+        more = (note.removeprefix(_PAST).removeprefix("limit ") for note in notes[1:])
+        yield one_line(f"  Note: {', '.join([notes[0], *more])}")
     if assessment.verdict == "passed":
         if found := variables(assessment):
             shown = (name if len(value) > 6 else f"{name}={value}" for name, value in found.items())

@@ -20,7 +20,7 @@ MOST_NAMES = 8  # files, or libraries, with a row each
 Rows = Iterator[list[Line]]
 # What it means to a caller that a promise is weakened.
 _MEANINGS = {
-    **dict.fromkeys(Limits.model_fields, "It takes less than it did"),
+    **dict.fromkeys(Limits.model_fields, "It refuses settings that it took"),
     "kind": "It follows another protocol",
     "reduction": "Its sums may round otherwise",
     "wire": "Rows travel in another format",
@@ -78,8 +78,8 @@ def document(
         yield from ruling.requirement_blocks(messages=False)
     yield Heading(["Coverage now"])
     if number := len(found.modes("incomparable")):
-        words = f"Outputs not compared in {count(number, 'mode')}: the seed or the gates differ, and so do the inputs."
-        yield Paragraph([words], quiet=True)
+        why = "another seed, limit or version of the gates gave other inputs"
+        yield Paragraph([f"Outputs not compared in {count(number, 'mode')}: {why}."], quiet=True)
     for version in sorted((subject.after for subject in found.subjects if subject.after), key=coverage.urgency):
         yield from coverage.section(version)
 

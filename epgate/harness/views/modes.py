@@ -99,7 +99,7 @@ class Scope:
             others = sorted(self._routings[gate] - {*routings})
             words = f"every routing but {listed(others)}" if len(others) < len({*routings}) - 1 else listed(routings)
             under.setdefault(f" under {words}" if others else "", []).append(gate)
-        return "; ".join(listed(gates, 24) + words for words, gates in under.items())
+        return "; ".join(listed(gates, 24) + words for words, gates in sorted(under.items()))
 
     def place(self, modes: Sequence[ModeState]) -> list[str]:
         worlds, settings = sorted({mode.where.world for mode in modes}), {mode.where.setting for mode in modes}
