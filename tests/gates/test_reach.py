@@ -15,6 +15,9 @@ OTHERS = [
     {"max_top_k": 11, "widths": (2048, 8192)},
     {"max_width": 7936, "max_local_experts": 4},
     {"max_experts": 64},
+    {"unequal_tokens": False},
+    {"capacity": {"per": "sender-expert", "keeps": "first", "factor": 1.25}},
+    {"capacity": {"per": "rank", "keeps": "first", "rows": 64}, "max_top_k": 8},
 ]
 
 

@@ -3,13 +3,15 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from epgate.gates.core.catalogue import limit_advice, modes
+from epgate.gates.core.catalogue import modes
 from epgate.gates.core.reach import why_moot
 from epgate.harness.errors import UsageError
 from epgate.harness.ranks.conformance import declaration_of
+from epgate.harness.run.advice import with_advice
 from epgate.subjects.declaration import Declaration
 from epgate.subjects.faults.combines import Combine
 from epgate.subjects.faults.everyday import Dropping
@@ -51,8 +53,24 @@ def test_equal_tokens_bar_two_routings_and_no_gate():
     plain, equal = (modes("transport", limits, ("in-flight",), "cpu") for limits in ({}, {"unequal_tokens": False}))
     assert {mode.routing for mode in equal if mode.barred_by} == {"uneven", "idle-rank"}
     assert {mode.gate.name for mode in equal if not mode.barred_by} == {mode.gate.name for mode in plain}
-    assert 'limits = {"unequal_tokens": False}' in limit_advice("idle-rank", "transport", 2)
-    assert not limit_advice("idle-rank", "transport", 1) + limit_advice("uneven", "combine", 2)
+
+
+@pytest.mark.parametrize(
+    ("gate", "routing", "world", "earlier", "named"),
+    [
+        ("delivery", "idle-rank", 2, [("delivery", "balanced", "passed")], '{"unequal_tokens": False}'),
+        ("delivery", "idle-rank", 1, [], None),
+        ("delivery", "uneven", 2, [("delivery", "balanced", "failed")], None),
+        ("sequence", "uneven", 2, [("delivery", "uneven", "passed")], None),
+        ("delivery", "dropped-slots", 1, [], '{"inactive_slots": False}'),
+        ("subgroups", "balanced", 4, [("delivery", "balanced", "passed")], '{"subgroups": False}'),
+        ("subgroups", "balanced", 4, [("delivery", "balanced", "failed")], None),
+    ],
+)
+def test_a_limit_is_named_only_where_it_would_explain_the_failure(gate, routing, world, earlier, named):
+    results = [SimpleNamespace(gate=one, routing=under, verdict=verdict) for one, under, verdict in earlier]
+    said = with_advice("it hung", gate, routing, "transport", world, results)
+    assert said.endswith(f"declare limits = {named}") if named else said == "it hung"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from epgate.subjects.declaration import (
     DISTRIBUTED,
     EXPERT_SCALE,
     FORMED,
-    LIMITED_KINDS,
     LOGIT_BIAS,
     QUANTISED,
     ROUTERS,
@@ -205,15 +204,6 @@ FEATURES: dict[str, tuple[Kind, ...]] = {
 
 def gate_of(name: str, kind: str) -> Gate:
     return next(gate for gate in GATES if gate.name == name and kind in gate.kinds)
-
-
-def limit_advice(routing: str, kind: str, world: int) -> str:
-    """For a failure under a routing that a limit would put out of reach: a line that names it."""
-    limit = ROUTING_NEEDS.get(routing)
-    if limit is None or (limit == "unequal_tokens" and (world == 1 or kind not in LIMITED_KINDS[limit])):
-        return ""
-    need = "the same number of tokens on every rank" if limit == "unequal_tokens" else "every slot to be active"
-    return f'\nIf it is meant to need {need}, declare limits = {{"{limit}": False}}'
 
 
 @dataclass(frozen=True)

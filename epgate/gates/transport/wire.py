@@ -31,6 +31,10 @@ def encode(wire: str, x: Tensor) -> Tensor:
 def well_formed(context: RankContext, rows: object, count: int, hidden: int) -> bool:
     """Whether what dispatch returned as `rows` has the wire's types and shapes. If not, a mismatch is recorded."""
     wire, check = context.declared.wire, context.check
+    if wire == "bf16" and isinstance(rows, tuple) and len(rows) == 2:
+        advice = 'If they are FP8 data and scales, declare wire = "fp8", "fp8_pow2" or "fp8_ue8m0"'
+        check.fail("dispatch", f"rows is a pair, required a {torch.bfloat16} tensor {[count, hidden]}. {advice}")
+        return False
     if wire == "bf16":
         return check.tensor("dispatch", "rows", rows, (count, hidden), torch.bfloat16)
     if not (isinstance(rows, tuple) and len(rows) == 2):

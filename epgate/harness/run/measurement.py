@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 
 import epgate
 from epgate.gates.core.case import Case
-from epgate.gates.core.catalogue import limit_advice
 from epgate.harness.admission.runtime import topology_of
 from epgate.harness.provenance.code import CodeChanged, bind
 from epgate.harness.provenance.digests import digest_of
 from epgate.harness.provenance.git import git_state
 from epgate.harness.provenance.suite import suite_digest
 from epgate.harness.ranks.cluster import Cluster
+from epgate.harness.run.advice import with_advice
 from epgate.harness.run.case_result import CaseResult
 from epgate.harness.run.case_runner import CaseRunner
 from epgate.harness.run.plan import ModePlan, SettingPlan, as_recorded
@@ -202,7 +202,10 @@ class Measurement:
         if verdict != "passed" and alike:
             others = f" (and {len(alike) - 1} more of {len(done)})" if len(alike) > 1 else ""
             reason = f'case "{alike[0][0].label}"{others}: {alike[0][1].reason}'
-            reason += self._advice(mode) if verdict == "failed" else ""
+            if verdict == "failed" and (declared := self.plan.subject.declared):
+                reason = with_advice(
+                    reason, mode.gate.name, mode.routing, declared.kind, self.plan.world, self.results.values()
+                )
             notes |= {f"{missing} cases were not run"} if missing else set()
         elif verdict != "passed":
             reason = mode.skip or self._why_not_run
@@ -230,15 +233,6 @@ class Measurement:
             seconds=round(sum(result.seconds for result in results), 3) if results else None,
             peak_bytes=max((result.peak_bytes for result in results if result.peak_bytes), default=None),
         )
-
-    def _advice(self, mode: ModePlan) -> str:
-        sound = all(
-            result.verdict != "failed"
-            for result in self.results.values()
-            if result.routing == "balanced" and result.gate == mode.gate.name
-        )
-        declared = self.plan.subject.declared
-        return limit_advice(mode.routing, declared.kind, self.plan.world) if sound and declared else ""
 
     def _rerun(self, mode: ModePlan) -> str:
         plan, request = self.plan, self.request
