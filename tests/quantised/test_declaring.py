@@ -84,7 +84,7 @@ def test_evidence_for_one_format_admits_no_other_and_no_backward_pass(tmp_path, 
     geometry = Geometry(128, 64, 8, 32, 24, format="int4")
 
     def guard(rule="", **mode):
-        mode = {"geometry": geometry, "device": "cpu", **mode}
+        mode = {"geometry": geometry, "device": "cpu", "backward": False, "inactive_slots": False, **mode}
         epgate.require_admitted("mine.py:Mine", policy=policy(rule), receipts="out", **mode)
 
     guard()

@@ -54,15 +54,15 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
                 listed[f"{tokens} tokens"] = fitted(builder, *widths, 2, 1, ceil_div(tokens, builder.world))
         for label, sizes in listed.items():
             case = builder.case(f"the {gemm} GEMM, at {label}", None, sizes, gemm=gemm)
-            # A sum of two intervals or less cannot keep the terms apart, and there the other GEMM may be short too.
+            # A sum of two intervals or less cannot keep the terms apart.
             if getattr(case.geometry, width) > 2 * interval:
                 yield case
 
 
 def _experts(large: bool, spec: InputSpec, routes: Routes) -> ExpertBatch:
     """For x of ones, on which every gate and up value is 2."""
-    geometry, first = spec.geometry, spec.case.params.get("gemm") == "first"
-    at = _interval(geometry, spec.declared) if geometry.format != "bf16" else 0
+    geometry, first = spec.geometry, spec.case.params["gemm"] == "first"
+    at = _interval(geometry, spec.declared) if geometry.format != "bf16" else 0  # a shared expert has plain sums
 
     def weights(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:
         gate_up, down = zero_weights(geometry, len(some), device)
@@ -91,7 +91,7 @@ def run(context: RankContext) -> None:
     instance, findings = Instance(context), context.check.findings
     call = instance.call(_batch(context.spec, large=True)).run(oracle=False)
     # The large terms cancel, and a bound that counted them would allow anything.
-    small, before = _batch(context.spec, large=False).placed(instance.homes), len(findings)
+    small, before = _batch(context.spec, large=False).with_ids(call.batch.routes.ids), len(findings)
     call.batch = small.with_ids(call.batch.routes.ids)  # less those past a capacity
     call.compare()
     cause = "If the other gates pass, it keeps partial sums in less than FP32"
