@@ -98,7 +98,7 @@ def one_gate(given: Path | None) -> bool:
     turns = [[cost(command, sample_seconds=60).seconds for command in commands] for _ in range(5)]
     bare, gate = map(statistics.median, zip(*turns, strict=True))
     print(f"import torch: {bare:.2f} s; one gate at world 2: {gate:.2f} s, {gate / bare:.2f} times (target 2)")
-    return gate <= 2 * bare
+    return bool(gate <= 2 * bare)
 
 
 def spawn(given: Path | None) -> bool:

@@ -179,5 +179,5 @@ def test_a_log_shows_progress_and_the_time_left(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     epgate.run("canonical-combine", gates="row-order", routings="skewed", verbose=True)
-    lines = re.findall(r"canonical-combine: (\d+) of (\d+) cases; the run has about (\d+) s", capsys.readouterr().out)
-    assert [int(done) for done, _, _ in lines] == list(range(1, int(lines[0][1]) + 1)) and lines[-1][2] == "0"
+    lines = re.findall(r"canonical-combine: (\d+) of (\d+) cases; the run has about (\S+) s", capsys.readouterr().out)
+    assert [int(done) for done, _, _ in lines] == list(range(1, int(lines[0][1]) + 1)) and lines[-1][2] == "0.0"

@@ -14,6 +14,7 @@ DECIDING = ("gates/", "oracles/", "harness/run/", "harness/ranks/")
 MAY_IMPORT = (
     *("__init__.py", "harness/errors.py", "harness/provenance/", "harness/views/", "harness/admission/runtime.py"),
     *("receipts/", "subjects/registry.py"),
+    "harness/admission/receipt_files.py",  # a resumed run leaves out what earlier receipts hold, and signs none of it
     "subjects/lifetime.py",  # the subjects' own code, which their receipts bind
 )
 
