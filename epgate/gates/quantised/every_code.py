@@ -69,7 +69,7 @@ class _Codes:
         if not format.global_scale:
             return Stored(codes, stored_scales(format, scales * moved(base, device)[:, None, None]))
         # The blocks' scales go through E4M3's normal range, and the global ones make up for it. Up's is the smaller.
-        shift = np.ldexp(np.float32(1), some * 5 % 12 - 6)
+        shift = np.ldexp(np.float32(1), some * 5 % 13 - 6)
         global_scales = moved(base / shift, device)[:, None] * fractions[:, -1:]
         if not projection:
             global_scales = global_scales * moved(np.array([1, 0.5], np.float32)[: halves(geometry)], device)
