@@ -21,6 +21,7 @@ from epgate.harness.run.saved_case import MAX_BYTES, Header, write_case
 from epgate.subjects.declaration import Declaration
 
 _QUICK_BYTES = 8 << 20  # above this, a case is first tried at fewer ranks and tokens, which needs no file
+_SMALL_BYTES = 32 << 20  # above this, expert weights that the seed gives again are not written out
 _SUMS = ("transport", "combine")
 # Their cases are the driver's batch for the case's values, sent once or several times.
 _OF_ONE_BATCH = ("forward", "choice", "gradients", "accumulation", "plan", "slots")
@@ -60,7 +61,8 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     # Each try at a hang would cost a deadline.
     if not failure.result.hung and not (writable and _bytes(failure, header, declared) <= _QUICK_BYTES):
         header = (_part_of_capture if plan.capture else _smaller_run)(measured, failure, declared, header)
-    if writable and _bytes(failure, header, declared) <= MAX_BYTES:
+    most = MAX_BYTES if plan.capture or declared.kind in _SUMS else _SMALL_BYTES
+    if writable and _bytes(failure, header, declared) <= most:
         header, tensors = _written_out(measured, failure, declared, header)
     measured.runner.cluster.stop_ranks()
     if plan.capture and not tensors:
