@@ -20,7 +20,7 @@ from epgate.oracles.scatter import Addends, Total
 
 def through_fp8(rows: Tensor) -> Tensor:
     groups = rows.float().unflatten(1, (-1, 128))
-    scales = groups.abs().amax(dim=2, keepdim=True) / 448
+    scales: Tensor = groups.abs().amax(dim=2, keepdim=True) / 448
     return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
 
 

@@ -185,6 +185,26 @@ class Wgrad(Protocol):
         """
 
 
+def block_shapes(geometry: Geometry) -> dict[str, tuple[int, ...]]:
+    """Every argument of a block in this form but x."""
+    experts, hidden, router, shared = geometry.experts, geometry.hidden, geometry.router, geometry.shared_intermediate
+    halves = 2 if geometry.activation.gated else 1
+    shapes: dict[str, tuple[tuple[int, ...], object]] = {
+        "w_router": ((experts, hidden), True),
+        "w_gate_up": ((experts, halves * geometry.intermediate, hidden), True),
+        "w_down": ((experts, hidden, geometry.intermediate), True),
+        "b_gate_up": ((experts, halves * geometry.intermediate), geometry.bias),
+        "b_down": ((experts, hidden), geometry.bias),
+        "router_bias": ((experts,), router.bias),
+        "logit_bias": ((experts,), router.linear_bias),
+        "expert_scale": ((experts,), router.expert_scale),
+        "shared_gate_up": ((halves * shared, hidden), shared),
+        "shared_down": ((hidden, shared), shared),
+        "shared_gate": ((1, hidden), shared and geometry.shared_gate),
+    }
+    return {name: shape for name, (shape, present) in shapes.items() if present}
+
+
 def unknown_form(why: str) -> str:
     """The name of an activation, format or scoring that epgate cannot read."""
     return f"unknown ({why})"

@@ -12,7 +12,7 @@ from epgate.harness.inputs.models import read_model
 from epgate.harness.inputs.project import make_request
 from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.run.captured import CapturePlanner
-from epgate.subjects.drop_in.layout import shapes_of
+from epgate.subjects.protocols import block_shapes
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def real_run(config):
         x[:, 5] *= 8
         x[-2:] = x[:1]
         found = {"x": x.bfloat16()}
-        for name, shape in shapes_of(geometry).items():
+        for name, shape in block_shapes(geometry).items():
             scale = shape[-1] ** -0.5 if name.startswith(("w_", "shared")) else 0.1
             values = normal(*shape) * scale + (name == "expert_scale")
             found[name] = values if name == "router_bias" else values.bfloat16()

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from epgate.gates.core.catalogue import gate_of
+from epgate.harness.run.case_result import CaseResult
+from epgate.harness.run.cutter import alike
 from epgate.harness.run.saved_case import read_case
 from epgate.subjects.declaration import Declaration
 
@@ -25,6 +27,15 @@ def test_a_large_failure_shrinks_to_one_token(measure, tmp_path, subject, gate):
     (path,) = (tmp_path / "out/cases").iterdir()
     _, tensors = read_case(path)
     assert len(tensors["x"]) == 1 and path.stat().st_size < 2**22
+
+
+def test_a_wrong_value_is_not_shrunk_into_an_error():
+    wrong = CaseResult("failed", "experts, rank 0: the output at token 7, column 0: actual 1", "experts")
+    raised = replace(wrong, reason="ranks 0-1 raised in experts: RuntimeError: no elements")
+    assert alike(replace(wrong, reason="experts, rank 1: the output at token 0"), wrong) and alike(raised, raised)
+    assert not alike(raised, wrong) and not alike(
+        replace(wrong, reason="rank 0 raised in experts: KeyError: 1"), raised
+    )
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)

@@ -54,7 +54,7 @@ class _RealBranch:
         """The router's part of the gradient of x. Its own parameters' gradients gain these tokens' part."""
         router, ids = routing.router(tokens), moved(self.ids[tokens], self._device)
         grad, scales, due = of_weights.rounded(), routing.scales(ids), router.weights(ids)
-        exact, slack = router.gradient(ids, grad.value * scales, grad.slack * abs(scales))
+        exact, slack = router.gradient(ids, grad.value * scales, grad.slack * scales.abs())
         slack = (slack + (exact.abs() + slack) * growth(bf16=_PRODUCT)).nan_to_num(0.0)
         of_scale = grad.as_term * Term(due.exact, due.reach)
         spread = (torch.zeros_like(exact).scatter_(1, ids, part).T for part in (of_scale.value, of_scale.spread))
@@ -101,7 +101,8 @@ class CapturedBlockCall(BlockCall):
     def _settle_doubts(self) -> np.ndarray:
         """Take each doubtful token's choice from its output. Gives the tokens that can now be judged."""
         routed, routing, hidden = self._of_routed, self._of_routed.routing, self.geometry.hidden
-        judged, experts = routed.certain & self._finite, routed.reference(self.batch)
+        judged: np.ndarray = routed.certain & self._finite
+        experts = routed.reference(self.batch)
         shared = self._of_shared and self._of_shared.reference(self.batch)
         noise = growth(bf16=_STEPS) + E4M3_STEP * quantises_activations(self.geometry)
         for tokens in token_chunks(np.flatnonzero(self._finite & ~judged), hidden, self.device) if routing else ():

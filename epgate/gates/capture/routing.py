@@ -40,13 +40,13 @@ class RealRouting:
             doubt += BF16 * (logits.abs() + doubt)
         return Router(gating.recipe, logits, gating.bias, IN_BF16, doubt)
 
-    def scales(self, ids: Tensor) -> Tensor | float:
+    def scales(self, ids: Tensor) -> Tensor:
         scale = self.gating.expert_scale
-        return 1.0 if scale is None else scale.to(self._device).double()[ids]
+        return self.weight.new_ones(()) if scale is None else scale.to(self._device).double()[ids]
 
     def shares(self, tokens: Ints, ids: Tensor) -> Interval:
         due, scales = self.router(tokens).weights(ids), self.scales(ids)
-        return Interval(due.exact * scales, due.reach * abs(scales)).rounded(self.gating.expert_scale is not None)
+        return Interval(due.exact * scales, due.reach * scales.abs()).rounded(self.gating.expert_scale is not None)
 
     def read_from(
         self, out: Tensor, shared: Tensor, tokens: Ints, expert: Callable[[int], Expert], noise: float

@@ -1,6 +1,7 @@
 """Tensors in safetensors files, read as they are needed: a saved case's, or a capture's."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -15,7 +16,7 @@ class Held:
     """`first` takes the place of the files' tensors of the same names."""
 
     def __init__(self, files: Iterable[str], first: Tensors | None = None) -> None:
-        opened = [safe_open(file, "pt") for file in files]
+        opened: list[Any] = [safe_open(file, "pt") for file in files]
         self._files = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
         self._first = first or {}
 

@@ -32,8 +32,7 @@ from epgate.gates.wgrad.batch import WgradBatch
 from epgate.oracles.experts import BIASES, EXPERT_WEIGHTS
 from epgate.oracles.formats.layout import Stored
 from epgate.oracles.router import Precision
-from epgate.subjects.drop_in.layout import shapes_of
-from epgate.subjects.protocols import Geometry, RouterForm
+from epgate.subjects.protocols import Geometry, RouterForm, block_shapes
 
 # These have one entry for each of the world's G tokens, sorted by `ranks`.
 BY_TOKEN = (
@@ -61,7 +60,9 @@ def layout(tokens: int, geometry: Geometry, params: Params) -> Layout:
         return found | {"logits": ((tokens, geometry.experts), wide), "output_gradient": (slots, narrow)} | bias
     stacks: Layout = {name: ((geometry.experts, *size), dtype) for name, (size, dtype) in stack_types(geometry).items()}
     if sort == "block":
-        found |= {name: (size, wide if name == "router_bias" else narrow) for name, size in shapes_of(geometry).items()}
+        found |= {
+            name: (size, wide if name == "router_bias" else narrow) for name, size in block_shapes(geometry).items()
+        }
         return found | stacks | {"x": row, "output_gradient": row}
     found["expert_ids"], by_slot = (slots, torch.int64), ((*slots, geometry.hidden), narrow)
     if sort == "wgrad":
@@ -71,7 +72,7 @@ def layout(tokens: int, geometry: Geometry, params: Params) -> Layout:
         return found | {"expert_outputs": by_slot, "row_gradients": by_slot}
     if params.get("units"):
         stacks |= {
-            wired: (shapes_of(geometry)[name], narrow) for wired, name in zip(WIRED, EXPERT_WEIGHTS, strict=True)
+            wired: (block_shapes(geometry)[name], narrow) for wired, name in zip(WIRED, EXPERT_WEIGHTS, strict=True)
         }
     return found | stacks | {"spoilt": ((tokens,), torch.bool)}
 
@@ -154,7 +155,7 @@ def write_out(batch: Batch, geometry: Geometry) -> Tensors:
 
 
 def _stacks(batch: ExpertBatch, geometry: Geometry, experts: Ints | None) -> dict[str, Tensor]:
-    some, found = np.arange(geometry.experts) if experts is None else experts, {}
+    some, found = np.arange(geometry.experts) if experts is None else experts, dict[str, Tensor]()
     if geometry.bias:
         found |= {name: torch.zeros(len(some), *shapes(geometry)[name], dtype=torch.bfloat16) for name in BIASES}
     found |= weights_as_given(batch, geometry, some, CPU) if len(some) else {}
@@ -230,7 +231,7 @@ def _as_stored(
 
 def _block(held: Held, spec: InputSpec, common: dict[str, Any], experts: ExpertBatch) -> BlockBatch:
     geometry, exact, shared = spec.geometry, spec.case.params.get("exact_branches", (False, False)), None
-    tensors = {field: held[name] for name, field in _GATING.items() if name in shapes_of(geometry)}
+    tensors = {field: held[name] for name, field in _GATING.items() if name in block_shapes(geometry)}
     if width := geometry.shared_intermediate:
 
         def weights(some: Ints, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -99,7 +99,8 @@ class Capture:
                 "Ids start at 0, and only -1 marks an inactive slot"
             )
         usual = dict(zip("HEKI", DEFAULT_MODEL.shape, strict=True)) | {"E": max(most + 1, file.sizes.get("K", 1))}
-        return Geometry(*(found[letter][0] if letter in found else usual[letter] for letter in "HEKIT")), "E" in found
+        hidden, experts, top_k, inner, tokens = (found[one][0] if one in found else usual[one] for one in "HEKIT")
+        return Geometry(hidden, experts, top_k, inner, tokens), "E" in found
 
     def copy_tokens(self, scratch: Path) -> Copied:
         return self._once("tokens", scratch, iter([self.file.by_token]))
@@ -140,11 +141,11 @@ class Capture:
     def _once(self, key: object, scratch: Path, shards: Iterator[dict[str, Tensor]]) -> Copied:
         """The ranks read copies, so that the digest is of the very bytes that ran."""
         if key not in self._copies:
-            files, digests = list[str](), {}
+            files, digests = list[str](), dict[str, str]()
             for shard in shards:
                 shard = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in shard.items()}
                 digests |= {
-                    name: hashlib.sha256(one.reshape(-1).view(torch.uint8).numpy()).hexdigest()
+                    name: hashlib.sha256(one.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
                     for name, one in shard.items()
                 }
                 files.append(str(scratch / f"capture-{len(self._copies)}-{len(files)}.safetensors"))

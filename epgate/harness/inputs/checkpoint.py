@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
@@ -53,7 +54,7 @@ class Checkpoint:
         return tensor
 
 
-def _opened(file: Path) -> safe_open:
+def _opened(file: Path) -> Any:
     with reading(Path(file.name)):
         check_file(file)
         with parsing(".safetensors"):
@@ -65,9 +66,7 @@ def find_layer(names: Iterable[str], layer: int | None) -> tuple[str, int | None
     prefixes = {name[: found.start()] for name in names if (found := EXPERT_NAME.search(name))}
     # Multi-token prediction numbers its layers apart, and a shared expert may be laid out as routed ones are.
     prefixes = {prefix for prefix in prefixes if not re.search(r"(^|\.)(mtp|shared_)", prefix)} or prefixes
-    numbers = {
-        prefix: int(found[-1]) if (found := re.findall(r"\.(\d{1,6})\.", f".{prefix}")) else None for prefix in prefixes
-    }
+    numbers = {prefix: _number_in(prefix) for prefix in prefixes}
     chosen = sorted(prefix for prefix, number in numbers.items() if layer is None or number in (layer, None))
     if len(chosen) == 1 or not prefixes:
         prefix = chosen[0] if chosen else ""
@@ -78,3 +77,8 @@ def find_layer(names: Iterable[str], layer: int | None) -> tuple[str, int | None
     listed = ", ".join(map(str, known)) if len(known) < 6 else f"{known[0]}, {known[1]}, ..., {known[-1]}"
     problem = "choose one with --layer" if layer is None else f"layer {layer} is not among them"
     raise UsageError(f"it has experts in the layers {listed or shown(chosen)}: {problem}")
+
+
+def _number_in(prefix: str) -> int | None:
+    numbers = re.findall(r"\.(\d{1,6})(?=\.)", f".{prefix}")
+    return int(numbers[-1]) if numbers else None

@@ -12,8 +12,7 @@ from torch import Tensor
 from epgate.harness.errors import UsageError
 from epgate.harness.inputs.files import shown
 from epgate.harness.inputs.stored_weights import PLAIN_FLOATS, Weight, in_halves, quantised
-from epgate.subjects.drop_in.layout import shapes_of
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, block_shapes
 
 _OWN = "w_gate_up", "w_down"
 # The first and second weight of all the experts together. The first may have no gate.
@@ -130,7 +129,7 @@ class LayerWeights:
                 found[name] = self._one(module).tensors(as_stored=False)[name.replace("shared", "w")]
             else:
                 raise UsageError(f"the model's layer has a {name}, and there is no tensor {' or '.join(aliases[:2])}")
-            if found[name].shape != (due := shapes_of(geometry)[name]):
+            if found[name].shape != (due := block_shapes(geometry)[name]):
                 raise UsageError(f"{name} is {list(found[name].shape)}, and the model's is {list(due)}")
         return found
 

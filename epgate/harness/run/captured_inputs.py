@@ -13,8 +13,7 @@ from epgate.harness.views.text import count
 from epgate.oracles.experts import BY_EXPERT
 from epgate.receipts import schema
 from epgate.subjects.declaration import FORMED
-from epgate.subjects.drop_in.layout import shapes_of
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import Geometry, block_shapes
 
 
 class CapturedInputs:
@@ -87,6 +86,6 @@ class CapturedInputs:
             return found
         found = [capture.copy_experts(scratch, self._as_stored and geometry.format != "bf16")] if self._expert else []
         if self._kind == "block":
-            names = tuple(name for name in shapes_of(geometry) if name not in BY_EXPERT)
+            names = tuple(name for name in block_shapes(geometry) if name not in BY_EXPERT)
             found.append(capture.copy_others(scratch, geometry, names))
         return found

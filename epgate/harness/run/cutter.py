@@ -21,7 +21,13 @@ from epgate.subjects.protocols import ceil_div
 
 
 def alike(result: CaseResult, first: CaseResult) -> bool:
-    return result.verdict == "failed" and (result.stage, result.broke_down) == (first.stage, first.broke_down)
+    return result.verdict == "failed" and _manner(result) == _manner(first)
+
+
+def _manner(result: CaseResult) -> tuple[object, ...]:
+    """A wrong value must not turn into an error, as it may with no tokens left, nor one error into another."""
+    raised = re.match(r"ranks? [^:]* raised in [^:]*: (\w+)", result.reason or "")
+    return result.stage, result.broke_down, raised and raised[1]
 
 
 def seconds_a_try(request: Request, first: CaseResult) -> float:

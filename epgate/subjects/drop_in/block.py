@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from epgate.subjects.declaration import BIAS, EXPERT_SCALE, LOGIT_BIAS, WEIGHT_ON_INPUT
 from epgate.subjects.drop_in.config import config_for, constructor_arguments
-from epgate.subjects.drop_in.layout import laid_out, shapes_of
-from epgate.subjects.protocols import ACTIVATIONS, Geometry
+from epgate.subjects.drop_in.layout import laid_out
+from epgate.subjects.protocols import ACTIVATIONS, Geometry, block_shapes
 
 
 class DropIn:
@@ -24,7 +24,7 @@ class DropIn:
     config: Mapping[str, Any] = {}
 
     def __init__(self, geometry: Geometry, device: torch.device, **options: Any) -> None:
-        self.geometry, self.shapes = geometry, shapes_of(geometry)
+        self.geometry, self.shapes = geometry, block_shapes(geometry)
         config = config_for(geometry, self.config)
         # Without storage at first, since its own weights would double the memory and never be read.
         with torch.device("meta"):

@@ -21,26 +21,6 @@ _AS_THEY_ARE = {
 _OLDER = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names
 
 
-def shapes_of(geometry: Geometry) -> dict[str, tuple[int, ...]]:
-    """Every argument of a block in this form but x."""
-    experts, hidden, router, shared = geometry.experts, geometry.hidden, geometry.router, geometry.shared_intermediate
-    halves = 2 if geometry.activation.gated else 1
-    shapes: dict[str, tuple[tuple[int, ...], object]] = {
-        "w_router": ((experts, hidden), True),
-        "w_gate_up": ((experts, halves * geometry.intermediate, hidden), True),
-        "w_down": ((experts, hidden, geometry.intermediate), True),
-        "b_gate_up": ((experts, halves * geometry.intermediate), geometry.bias),
-        "b_down": ((experts, hidden), geometry.bias),
-        "router_bias": ((experts,), router.bias),
-        "logit_bias": ((experts,), router.linear_bias),
-        "expert_scale": ((experts,), router.expert_scale),
-        "shared_gate_up": ((halves * shared, hidden), shared),
-        "shared_down": ((hidden, shared), shared),
-        "shared_gate": ((1, hidden), shared and geometry.shared_gate),
-    }
-    return {name: shape for name, (shape, present) in shapes.items() if present}
-
-
 def laid_out(module: nn.Module, geometry: Geometry, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The block's arguments under the module's own names. Raises `ValueError` unless the two hold the same parts."""
     held, found = dict(module.named_parameters()) | dict(module.named_buffers()), {}
