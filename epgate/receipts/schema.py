@@ -118,6 +118,7 @@ class Code(Record):
     )
     absent: tuple[str, ...] = Field(default=(), description="Modules that it tried to import, and that were not there.")
     absent_for_libraries: tuple[str, ...] = Field(default=(), description="The same, where a library tried.")
+    failed_imports: tuple[str, ...] = Field(default=(), description="Modules that were there, and raised on import.")
     present: tuple[Place, ...] = Field(default=(), description="Files of which it asked only whether they exist.")
     missing: tuple[Place, ...] = Field(default=(), description="Files that it looked for, and that were not there.")
     listings: tuple[Listing, ...] = ()

@@ -284,3 +284,42 @@ def test_nccls_settings_and_plugins_are_bound(measure, project, write, tmp_path,
     assert [*new_plugins(receipt, ["/opt/lib/libnccl.so.2", "/opt/lib/libnccl-net.so.1"])] == [
         "it was measured without the NCCL plugin libnccl-net, which is loaded here"
     ]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize(
+    ("then", "now", "refusal"),
+    [
+        ("bare", "gpu", "fast failed to import when it was measured, and is imported here"),
+        ("gpu", "bare", "fast was imported when it was measured, and failed to import here"),
+    ],
+)
+def test_an_import_that_works_on_one_node_only_is_refused(
+    measure, write, tmp_path, monkeypatch, installed, then, now, refusal
+):
+    """As when it needs a driver. Here it needs a variable that no receipt binds."""
+    site = tmp_path / ("site-packages" if installed else "work")
+    write({site / "fast.py": "import os\nif os.environ['SLURM_NODE'] == 'bare':\n    raise ImportError"})
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.syspath_prepend(tmp_path / "work")
+    measured = measure("pass", "try:\n    import fast\nexcept ImportError:\n    pass", path=[site], SLURM_NODE=then)
+    for node, expected in ((then, None), (now, refusal)):
+        monkeypatch.setenv("SLURM_NODE", node)
+        try:
+            importlib.import_module("s")
+            assert measured.refusal() == expected
+        finally:
+            for module in ("s", "fast"):
+                sys.modules.pop(module, None)
+
+
+def test_what_can_hide_a_race_is_bound_on_a_gpu(measure, write, tmp_path):
+    write({"site-packages/other-1.0.dist-info/METADATA": "Name: other\nVersion: 1.0\n"})
+    body = """import importlib.metadata, types
+importlib.metadata.version('other')
+sys.modules['torch'] = types.SimpleNamespace(cuda=types.SimpleNamespace(is_initialized=lambda: {}))"""
+    how = {"CUDA_LAUNCH_BLOCKING": "1", "path": [tmp_path / "site-packages"]}
+    assert measure(body.format(False), **how).refusal() is None
+    measured = measure(body.format(True), **how)
+    assert measured.refusal() == "the variable CUDA_LAUNCH_BLOCKING was '1', and is unset here"
+    assert measured.unbound(LeftOut.VERSIONS) == ("other",)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from epgate.harness.provenance.events import LeftOut
 from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.settled import settled_names
 from epgate.harness.provenance.spec import parse
+from epgate.harness.provenance.trainer import switches
 
 SUBJECT = """\
 import dataclasses, json, os, socket
@@ -41,7 +43,8 @@ def set_split(split, plan=None):
     SPLIT, _PLAN = split, plan
 
 def scale(rows):
-    return rows
+    import torch.nn.functional as F
+    return F.gelu(rows)
 
 class S:
     sizes = [1, 2]
@@ -183,3 +186,32 @@ def test_what_differs_between_honest_processes_is_admitted_and_named(trainer):
 def test_a_name_is_settled_only_if_nothing_of_the_process_goes_into_it(source, settled):
     helper = b"import torch\ndef blocks(n):\n    return 64 * n\ndef rank():\n    return torch.distributed.get_rank()"
     assert settled_names({"s": f"import os\n{source}".encode(), "helper": helper})["s"]["X"] == settled
+
+
+def test_torchs_own_functions_and_switches(trainer, project, monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "load", lambda file: None)  # the subject has only json's
+    assert trainer("").stale is None
+    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x: x)
+    assert trainer("").stale == "this process has patched torch.nn.functional.gelu"
+    on_gpu = project.receipt(subject={"kind": "experts"}, setting={"device": "cuda"})
+    assert not list(switches(on_gpu))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.bfloat16)
+    dtype, tf32 = switches(on_gpu)
+    assert ("in torch.bfloat16" in dtype, "in TF32" in tf32) == (True, True)
+
+
+def test_a_kernel_that_an_autotuner_timed_is_named_and_its_list_is_bound(measure):
+    top = """\
+class Autotuner:
+    def __init__(self, configs):
+        self.configs, self.cache = configs, {}
+def autotune(configs):
+    return lambda function: Autotuner(configs)
+@autotune([64, 128])
+def kernel(): ..."""
+    measured = measure("kernel.cache[24] = 64", top)
+    assert measured.unbound(LeftOut.AUTOTUNED) == ("kernel",)
+    assert [name for values in measured.code.values for name, _ in values.digests] == ["kernel"]

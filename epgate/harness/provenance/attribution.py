@@ -62,6 +62,10 @@ def package_of(path: str) -> str | None:
     return site and os.path.join(site, path[len(site) + 1 :].split(os.sep)[0])
 
 
+def on_gpu() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].cuda.is_initialized())
+
+
 def is_within(function: str) -> bool:
     return any(frame.f_code.co_name == function for frame, _ in zip(_frames(), range(2), strict=False))
 

@@ -15,14 +15,14 @@ def bound_values(
 ) -> tuple[tuple[Values, ...], set[str]]:
     """The values, and the names of the subject's own that are left out. `names` gives each bound file's name."""
     looks: dict[tuple[str, str], list[dict[str, str]]] = defaultdict(list)
-    for path, module, digests in events:
+    for path, module, look in events:
         if path in names or home(path) == "library":
-            looks[path, module].append(json.loads(digests))
+            looks[path, module].append(json.loads(look))
     settled = settled_names({module: sources.content(path) for path, module in looks}, files_differ=files_differ)
     found, left_out = [], set()
     for (path, module), (first, *others) in sorted(looks.items()):
-        data = settled[module].keys() & {name for look in (first, *others) for name in look}
-        steady = {n for n in data & first.keys() if all(look.get(n) == first[n] for look in others)}
+        data = settled[module].keys() & {name for each in (first, *others) for name in each}
+        steady = {n for n in data & first.keys() if all(each.get(n) == first[n] for each in others)}
         kept = sorted(name for name in steady if settled[module][name])
         if path in names:
             left_out |= data.difference(kept)

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from epgate.harness.provenance import products, sources
 from epgate.harness.provenance.bound_values import bound_values
 from epgate.harness.provenance.digests import sha256_if_there
@@ -20,6 +22,7 @@ from epgate.harness.provenance.option_paths import OptionPaths
 from epgate.harness.provenance.places import PACKAGE, find_module, home, site_of
 from epgate.harness.provenance.privacy import scrub
 from epgate.harness.provenance.spec import SubjectSpec
+from epgate.harness.provenance.trainer import KERNELS
 from epgate.receipts.schema import Code, FileCheck, Library, Place, SourceFile, Unbound, Variable
 
 _BOOKKEEPING = re.compile(r"\.ninja_\w+|build\.ninja|lock|.*\.so\.lock")
@@ -91,6 +94,10 @@ class _Binding:
         values, left_out = bound_values(self._run.events["values"], names, files_differ=self._reads_back)
         if left_out:
             self._run.unbound[LeftOut.VALUES] = left_out
+        failed = {name for name, own in self._run.events["failed"] if own or KERNELS.fullmatch(name)}
+        described = {canonicalize_name(name) for (name,) in self._run.events["version"]}
+        if described := described - {canonicalize_name(library.name) for library in libraries} - {"torch", "numpy"}:
+            self._run.unbound[LeftOut.VERSIONS] = set(described)
         return Code(
             files=(
                 SourceFile(origin=own.origin, path=own.path, sha256=own_digest),
@@ -101,6 +108,7 @@ class _Binding:
             lookups=looked_for.lookups(),
             absent=tuple(sorted(name for name in asked if not find_module(name, sys.path))),
             absent_for_libraries=tuple(sorted(name for name in sought if not find_module(name, sys.path))),
+            failed_imports=tuple(sorted(failed)),
             present=looked_for.present(uses),
             missing=looked_for.missing(),
             listings=looked_for.listings(),

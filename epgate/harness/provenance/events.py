@@ -16,6 +16,8 @@
 | `link PATH` | Asked where this symbolic link points |
 | `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
 | `sought NAME` | Used a library that looked for this module, and did not import it |
+| `failed NAME [own]` | Began to import this module, itself or through a library, and that raised |
+| `version NAME` | Read this library's metadata |
 | `values PATH MODULE JSON` | Had data with these digests in this module, at one time |
 | `started PATH` | Ran this program |
 | `variable NAME [VALUE]` | Asked for a variable, with its recorded value when the run began |
@@ -101,6 +103,7 @@ class LeftOut(StrEnum):
     NOT_IMPORTED = "modules that its source names and that no case imported"
     START_UP = "what Python ran at start-up"
     VALUES = "values in its modules that change as it runs, or may differ between processes"
+    VERSIONS = "libraries of which it read only the metadata"
     AUTOTUNED = "the configurations that an autotuner did not choose, in"
     TRAINER = "what a trainer changes"
     UNSEEN = "files that were not opened, but only looked for by"

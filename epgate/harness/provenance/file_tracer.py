@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from epgate.harness.provenance import interposer, sources
-from epgate.harness.provenance.attribution import Attribution, first_outside_stdlib, is_within, package_of
+from epgate.harness.provenance.attribution import Attribution, first_outside_stdlib, is_within, on_gpu, package_of
 from epgate.harness.provenance.digests import image_sha256, sha256_if_there
 from epgate.harness.provenance.events import Journal, LeftOut, Mark
 from epgate.harness.provenance.library_tracer import LibraryTracer
@@ -166,10 +166,9 @@ class FileTracer:
         """torch loads NCCL and its like before any subject, on the CPU too, where they do nothing."""
         if not self._preloaded:
             return []
-        on_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
         forced = {os.path.basename(path) for path in re.split("[: ]", os.environ.get("LD_PRELOAD", ""))}
         names = {path: os.path.basename(path) for path in self._preloaded}
-        used = [path for path, name in names.items() if name in forced or (on_gpu and STEERED.match(name))]
+        used = [path for path, name in names.items() if name in forced or (on_gpu() and STEERED.match(name))]
         self._preloaded = [path for path, name in names.items() if STEERED.match(name) and path not in used]
         return used
 

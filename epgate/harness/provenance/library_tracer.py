@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-from epgate.harness.provenance.attribution import Attribution, package_of
+from epgate.harness.provenance.attribution import Attribution, first_outside_stdlib, package_of
 from epgate.harness.provenance.events import Journal, LeftOut, Mark
 from epgate.harness.provenance.libraries import Installation, Installations, is_metadata
 
@@ -38,6 +38,8 @@ class LibraryTracer:
             self._journal.note("unbound", LeftOut.HARNESS, top)
             return True
         if is_metadata(path):
+            if path.endswith("/METADATA") and first_outside_stdlib() in self._who.read:
+                self._journal.note("version", os.path.basename(os.path.dirname(path)).partition("-")[0])
             return True
         self._who.packages.add(package)
         if (library := self._installations.owner(path)) is None:

@@ -20,18 +20,16 @@ from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.libraries import Installation
 from epgate.harness.provenance.linker import replaced_objects
 from epgate.harness.provenance.module_source import ModuleSource, rebound_names
-from epgate.harness.provenance.patches import Patches, hidden_variables, may_be_patched
+from epgate.harness.provenance.patches import Patches, hidden_variables, may_be_patched, names_in_torch
 from epgate.harness.provenance.places import home
 from epgate.harness.provenance.settled import settled_names
 from epgate.harness.provenance.spec import SubjectSpec
+from epgate.harness.provenance.trainer import lost_modules
 from epgate.harness.provenance.values import own_attributes
 from epgate.receipts.schema import Code, SourceFile
 
 Namespace = dict[str, Any]
 _START_UP = 0.02  # seconds before which no interpreter has imported anything
-
-
-_TORCH = ("torch", "torch.nn.functional", "torch.distributed")
 
 
 @dataclass(frozen=True)
@@ -49,13 +47,9 @@ class Process:
     def __init__(self, running: Running, spec: SubjectSpec, objects: Sequence[str]) -> None:
         self.running, self.spec, self.objects = running, spec, objects
         self.source = functools.cache(ModuleSource)
+        self.instances = functools.cache(lambda cls: [found for found in gc.get_referrers(cls) if type(found) is cls])
         self.modules = functools.cache(_modules_of)
         self.suspects = functools.cache(lambda library: list(filter(may_be_patched, self.modules(library))))
-
-    @functools.cached_property
-    def instances(self) -> list[object]:
-        subject = self.running.subject
-        return [found for found in gc.get_referrers(subject) if type(found) is subject] if subject else []
 
 
 class LoadedCode:
@@ -90,15 +84,19 @@ class LoadedCode:
             for what in (*found, *patches.in_module(source.tree, namespace, subject)):
                 if not self._is_ignored(namespace, what):
                     yield f"this process has loaded other code than {file.path} holds ({what})"
-        for name in (name for instance in self._process.instances for name in patches.in_instance(instance)):
-            if not self._is_ignored(
-                {"__name__": getattr(self._subject, "__module__", "")}, f"{self._spec.entry}.{name}"
-            ):
-                yield f"this process has patched {name} of an instance of {self._spec.entry}"
-        for namespace, name in self._library_patches(patches, used):
+            if not getattr(namespace.get("__spec__"), "_initializing", False):
+                yield from lost_modules(self._code, source.tree)
+            cls = (subject or namespace.get(self._spec.entry)) if file is self._own else None
+            for instance in self._process.instances(cls) if isinstance(cls, type) else ():
+                for name in patches.in_instance(instance):
+                    if not self._is_ignored(namespace, f"{self._spec.entry}.{name}"):
+                        yield f"this process has patched {name} of an instance of {self._spec.entry}"
+        for namespace, name in self._library_patches(patches, trees):
             if not self._is_ignored(namespace, name):
                 yield f"this process has patched {namespace['__name__']}.{name}"
         yield from self._value_differences(loaded, rebound)
+        if sys.flags.optimize and any(isinstance(node, ast.Assert) for tree in trees for node in ast.walk(tree)):
+            self.doubts.append("Python's -O has removed the subject's `assert` statements")
         if names := ", ".join(os.path.basename(path) for path in edited):
             self.doubts.append(
                 f"Written after this process began: {names}. The loaded functions and constants match, "
@@ -109,7 +107,7 @@ class LoadedCode:
         patterns = self._process.running.ignored_patches
         return any(fnmatchcase(f"{namespace.get('__name__')}.{name}", pattern) for pattern in patterns)
 
-    def _library_patches(self, own: Patches, used: Collection[str]) -> Iterator[tuple[Namespace, str]]:
+    def _library_patches(self, own: Patches, trees: list[ast.Module]) -> Iterator[tuple[Namespace, str]]:
         """Anywhere in a bound library, and of torch in the functions that the subject's sources name."""
         process, variables = self._process, {variable.name for variable in self._code.variables}
         namespaces = [namespace for library in self._libraries for namespace in process.modules(library)]
@@ -120,8 +118,10 @@ class LoadedCode:
             yield from ((namespace, name) for name in patches.in_module(tree, namespace))
         for namespace in namespaces:
             yield from ((namespace, name) for name in hidden_variables(namespace, variables.difference(own.rebound)))
-        for namespace in (own_attributes(sys.modules.get(name)) for name in _TORCH):
-            yield from ((namespace, n) for n in sorted(namespace.keys() & used) if own.is_foreign(namespace[n]))
+        for dotted in sorted({name for tree in trees for name in names_in_torch(tree)}):
+            module, _, name = dotted.rpartition(".")
+            if own.is_foreign(getattr(sys.modules.get(module), "__dict__", {}).get(name)):
+                yield {"__name__": module}, name
 
     def _value_differences(self, loaded: list[tuple[Namespace, SourceFile]], rebound: Collection[str]) -> Iterator[str]:
         held = [

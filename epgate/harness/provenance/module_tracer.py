@@ -24,6 +24,7 @@ class ModuleTracer:
         self._import_path = list(sys.path)
         self._imported: set[str] = set()  # every name that went through the import system
         self._sought: set[str] = set()  # those that a library asked for, since the last `adopt`
+        self._begun: set[str] = set()  # those that began to load for bound code, since then
         self._patch_loader()
 
     def on_lookup(self, name: str, path: Sequence[str] | None) -> None:
@@ -39,6 +40,8 @@ class ModuleTracer:
             self._sought.add(name)
 
     def on_import(self, name: str, file: str | None, *more: Any) -> None:
+        if file and self._who.is_bound(caller()):
+            self._begun.add(name)
         if file and home(absolute(file)) == "local":  # only an extension module comes with its file
             self._files.use(file, Mark.MAPPED, *self._how_found(name, absolute(file)), module=name)
 
@@ -48,6 +51,9 @@ class ModuleTracer:
         while self._sought:
             if (name := self._sought.pop()) not in sys.modules:
                 self._journal.note("sought", name)
+        while self._begun:
+            if (name := self._begun.pop()) in self._imported and name not in sys.modules:
+                self._journal.note("failed", name, "own" if name in self._who.spoken else "")
         while ready := {name for name in self._who.named if name in sys.modules}:
             self._who.named -= ready
             for name in sorted(ready):
@@ -73,11 +79,13 @@ class ModuleTracer:
                     asker = caller()
                     if asker == LOADER or self._who.is_bound(asker):
                         self._files.installed(path, name)
+                        self._begun.add(name)
                 if home(path) != "local":
                     return inherited(loader, name)
                 # From the source, always: a .pyc is taken as fresh after an edit of the same size in the same second.
                 source = loader.get_data(path)
                 self._module(name, path, source)
+                self._begun.add(name)
             return loader.source_to_code(source, path)
 
         SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]

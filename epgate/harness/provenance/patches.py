@@ -135,6 +135,23 @@ def hidden_variables(namespace: Namespace, variables: Collection[str]) -> Iterat
                 yield name
 
 
+def names_in_torch(tree: ast.Module) -> set[str]:
+    """The full names of what this source takes from torch, such as `torch.nn.functional.silu`."""
+    full = {"torch": "torch"}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            full |= {alias.asname: alias.name for alias in node.names if alias.asname}
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            full |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+
+    def spelt(node: ast.AST) -> str:
+        if isinstance(node, ast.Attribute):
+            return f"{spelt(node.value)}.{node.attr}"
+        return full.get(node.id, "") if isinstance(node, ast.Name) else ""
+
+    return {name for name in map(spelt, ast.walk(tree)) if name.startswith("torch.")}
+
+
 def may_be_patched(namespace: Namespace) -> bool:
     """A quick look at a library's module, to spare reading the source of nearly all of them."""
     path, suspects = namespace["__file__"], set()

@@ -5,6 +5,7 @@ it. Anything else, such as a rank, a host's name or a call into torch, may diffe
 """
 
 import ast
+import copy
 import functools
 import re
 from collections import defaultdict
@@ -109,8 +110,9 @@ class _Reader:
                         self._add(node.decorator_list, [name], owner, data=True)
                 case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                     for alias in aliases:
-                        one = ast.ImportFrom(node.module, [alias], node.level) if hasattr(node, "module") else None
-                        self._add([one or ast.Import([alias])], stored_names([alias]), imported=True)
+                        one = copy.copy(node)
+                        one.names = [alias]
+                        self._add([one], stored_names([alias]), imported=True)
                 case ast.Assign([ast.Name(name)], ast.Set(items)):  # what is made from it may depend on its order
                     self._add(items, [name], owner, data=True)
                     self.statements.append(_Statement({(self._module, name), ("", name)}, local=True))

@@ -6,13 +6,14 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from epgate.harness.provenance.attribution import Attribution
+from epgate.harness.provenance.attribution import Attribution, on_gpu
 from epgate.harness.provenance.events import Journal, LeftOut
 from epgate.harness.provenance.file_tracer import FileTracer
 from epgate.harness.provenance.module_tracer import ModuleTracer
 from epgate.harness.provenance.program_tracer import ProgramTracer
 from epgate.harness.provenance.value_tracer import ValueTracer
 from epgate.harness.provenance.variable_tracer import VariableTracer
+from epgate.harness.provenance.variables import ORDERING
 
 
 class Tracer:
@@ -48,6 +49,7 @@ class Tracer:
         """The events since the last call: see `events`."""
         if self._who.subject:
             with self._who.unobserved():
+                self._variables.ask_all(ORDERING if on_gpu() else ())
                 self._modules.adopt()
                 self._files.note_objects()
                 self._programs.note_calls()

@@ -19,6 +19,11 @@ STEERING = (
 BUILDING = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
 # Bound when it used torch.compile, which reads these when someone first imports it.
 COMPILING = ("TORCHINDUCTOR_*", "TORCHDYNAMO_*", "TORCH_COMPILE_*")
+# Bound on a GPU. Each puts work in one order or keeps memory from being used again, and so can hide a race.
+ORDERING = (
+    *("CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS"),
+    *("PYTORCH_NO_CUDA_MEMORY_CACHING", "TORCH_NCCL_BLOCKING_WAIT"),
+)
 A_PATH = "a path"
 
 _INCIDENTAL = re.compile(
