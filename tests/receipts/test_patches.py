@@ -69,7 +69,7 @@ class Buffer:
     "fastmoe/envs.py": """\
 import os
 def __getattr__(name):
-    if name.isupper():
+    if name == "FASTMOE_FUSED":
         return os.getenv(name)
     raise AttributeError(name)
 """,

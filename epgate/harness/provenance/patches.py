@@ -90,8 +90,10 @@ class Patches:
         return not own if file == namespace["__file__"] else file not in self.trusted
 
     def _in_import(self, statement: ast.ImportFrom, namespace: Namespace, stores: Counter[str]) -> Iterator[str]:
+        if statement.level and not namespace.get("__package__"):  # a lazy module has taken the place of its own
+            return
         origin = "." * statement.level + (statement.module or "")
-        module = sys.modules.get(importlib.util.resolve_name(origin, namespace.get("__package__") or "_"))
+        module = sys.modules.get(importlib.util.resolve_name(origin, namespace.get("__package__")))
         for alias in statement.names:
             name = alias.asname or alias.name
             value = namespace.get(name)
@@ -130,8 +132,9 @@ def hidden_variables(namespace: Namespace, variables: Collection[str]) -> Iterat
     """A module that answers `envs.NAME` from the environment, as vLLM's does, no longer can once NAME is assigned."""
     if "__getattr__" in namespace:
         for name in sorted(namespace.keys() & variables):
-            stored = rb"^%b\s*[:=]|globals\(\)|setattr\(" % re.escape(name.encode())
-            if not re.search(stored, sources.content(namespace["__file__"]), re.MULTILINE):
+            text, word = sources.content(namespace["__file__"]), re.escape(name.encode())
+            stored = rb"^%b\s*:|^\s*%b\s*=|import.*\b%b\b|globals\(\)|setattr\(" % (word, word, word)
+            if re.search(rb"""["']%b["']""" % word, text) and not re.search(stored, text, re.MULTILINE):
                 yield name
 
 
