@@ -62,10 +62,11 @@ class Queues:
     @cached_property
     def priority(self) -> NDArray[np.float64]:
         """[G,K]: the lowest is kept first. As in torch's sorts, NaN is the heaviest weight."""
-        tokens, slots = np.indices(self.load.ids.shape, np.float64)
+        count, top_k = self.load.ids.shape
+        tokens, slots = np.indices((count, top_k), np.float64)
         if self.keeps == "heaviest":
             return -np.nan_to_num(self.load.weights.astype(np.float64), nan=2e300, posinf=1e300, neginf=-1e300)
-        orders = {"first": tokens * tokens.shape[1] + slots, "first-slots": slots * len(tokens) + tokens}
+        orders = {"first": tokens * top_k + slots, "first-slots": slots * count + tokens}
         priority: NDArray[np.float64] = orders.get(self.keeps, 0 * tokens)
         return priority
 
