@@ -199,6 +199,21 @@ def test_a_capture_must_have_what_the_model_has(planned, real_run, config):
             planned(subject, tensors, model=model)
 
 
+@pytest.mark.parametrize(("suffix", "other"), [(".pt", ".safetensors"), (".safetensors", ".pt")])
+def test_a_damaged_file_is_refused_by_name(planned, real_run, tmp_path, suffix, other):
+    (save_file if suffix == ".safetensors" else torch.save)(tokens_of(real_run()), whole := tmp_path / f"whole{suffix}")
+    data = whole.read_bytes()
+    for name, content in (
+        (f"cut{suffix}", data[:-99]),
+        (f"empty{suffix}", b""),
+        ("run.npz", data),
+        (f"a{other}", b"{}"),
+    ):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(UsageError, match=name):
+            planned(Loop, tmp_path / name)
+
+
 def test_no_code_in_a_capture_runs(planned, tmp_path):
     class Payload:
         def __reduce__(self):
