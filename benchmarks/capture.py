@@ -21,7 +21,7 @@ from epgate.oracles.scatter import Addends, Total
 def through_fp8(rows: Tensor) -> Tensor:
     groups = rows.float().unflatten(1, (-1, 128))
     scales: Tensor = groups.abs().amax(dim=2, keepdim=True) / 448
-    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)
+    return torch.flatten((groups / scales).to(torch.float8_e4m3fn).float() * scales, 1)
 
 
 def measure(hidden: int, inner: int, slots: int, tokens: int, fp8: bool) -> dict[str, Any]:

@@ -3,15 +3,20 @@
 import pytest
 import torch
 
+from epgate.gates.capture import gate
+from epgate.gates.inputs import saved
+from epgate.harness.run.saved_case import Header, read_case, write_case
+from epgate.harness.run.shrink import describing
 from epgate.oracles.experts import OUT, ExpertPass
 from epgate.subjects.faults import block, router
 from epgate.subjects.faults.blocks import PlainBlock
 from epgate.subjects.faults.combines import Bf16ByRow, Combine
-from epgate.subjects.faults.everyday import AllAtOnce, DropsPastCapacity
+from epgate.subjects.faults.everyday import AllAtOnce, Dropping
 from epgate.subjects.faults.experts_sound import LoopInBF16, LoopOnRanks, MainGradLoop
 from epgate.subjects.faults.forms import ClampDropped, DownBiasUnweighted
 from epgate.subjects.faults.forms_sound import AnyForm, AnyFormInBF16
 from epgate.subjects.faults.fp8 import PackedScales
+from epgate.subjects.faults.quantised_sound import AnyFormat
 from epgate.subjects.faults.routers import PlainRouter
 from epgate.subjects.faults.transports import PaddedAndShuffled, Transport
 
@@ -36,7 +41,7 @@ def test_a_program_that_rounds_every_step_passes(judged, real_run, config, subje
 
 
 @pytest.mark.parametrize(
-    "subject", [MainGradLoop, LoopOnRanks, PaddedAndShuffled, PackedScales, AllAtOnce, DropsPastCapacity, Bf16ByRow]
+    "subject", [MainGradLoop, LoopOnRanks, PaddedAndShuffled, PackedScales, AllAtOnce, Dropping, Bf16ByRow]
 )
 def test_other_sound_subjects_pass_with_idle_slots_and_nan_padding(judged, real_run, config, subject):
     tensors = real_run(config(hidden=128))
@@ -95,7 +100,7 @@ def test_each_gradient_is_judged(judged, real_run, config, name):
 
 
 @pytest.mark.parametrize(
-    ("subject", "family", "gate"),
+    ("subject", "family", "failing"),
     [
         (ClampDropped, "deepseek_v4", "forward"),
         (DownBiasUnweighted, "gpt_oss", "forward"),
@@ -108,9 +113,9 @@ def test_each_gradient_is_judged(judged, real_run, config, name):
         (router.RenormalisingSumDetached, "deepseek_v3", "gradients"),
     ],
 )
-def test_a_fault_fails(judged, real_run, config, subject, family, gate):
+def test_a_fault_fails(judged, real_run, config, subject, family, failing):
     model = config(family, **FAMILIES[family])
-    assert gate in judged(subject, real_run(model), model=model)
+    assert failing in judged(subject, real_run(model), model=model)
 
 
 def choosing(rank):
@@ -138,6 +143,26 @@ def test_a_tie_between_experts_whose_outputs_cannot_be_told_apart_is_no_failure(
     model, notes = config("nemotron_h", 16, 4, 2, 2, mlp_hidden_act="relu2"), []
     assert not judged(PlainBlock, real_run(model, 500, seed=6), notes, model=model, gates=["forward"])
     assert "of 500 tokens are not judged" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("subject", "format"),
+    [*((one, "bf16") for one in (Transport, Combine, LoopOnRanks, PlainRouter, PlainBlock)), (AnyFormat, "nvfp4")],
+)
+def test_its_saved_case_gives_the_same_results(planned, real_run, config, context_of, tmp_path, subject, format):
+    model = config("deepseek_v3", intermediate=32, **V3)
+    (plan,) = planned(subject, real_run(model, 12), model=model, formats=[format])
+    case = next(mode.cases[0] for mode in reversed(plan.modes) if mode.cases)
+    gate.run(first := context_of(subject, case))
+    about = {"subject": "", "options": {}, "device": "cpu", "world": 1, "on_ranks": False, "gate": "g", "reason": ""}
+    batch, header = gate.batch(first.spec), Header(kind=subject.kind, seed=0, case=case, **about)
+    path = write_case(tmp_path, describing(header, batch), saved.write_out(batch, case.geometry))
+    saved.run(again := context_of(subject, read_case(path)[0].reading(path)))
+    assert (again.check.digest, again.check.elements, again.check.findings) == (
+        first.check.digest,
+        first.check.elements,
+        [],
+    )
 
 
 def test_a_transport_that_spoils_large_values_fails(judged, real_run):

@@ -82,7 +82,7 @@ def params_of(batch: Batch) -> dict[str, Any]:
     found: dict[str, Any] = {"exact": getattr(batch, "exact", False), "literal": batch.literal}
     match batch:
         case ScriptedBatch():
-            return found | {"layout": batch.layout}
+            return found | {"batch": "scripted", "layout": batch.layout}
         case WgradBatch():
             return found | {"batch": "wgrad", "unit": batch.unit}
         case RouterBatch():

@@ -88,15 +88,21 @@ def _bytes(failure: FailedCase, header: Header, declared: Declaration) -> int:
     return written_bytes(_batch(failure, header, declared), header.case.geometry)
 
 
+def describing(header: Header, batch: Batch) -> Header:
+    """For the file that holds this batch."""
+    params = {name: value for name, value in header.case.params.items() if name not in _OF_THE_RUN}
+    params |= params_of(batch) | ({"wants": params.get("wants", True)} if header.gate == "gradients" else {})
+    return header.model_copy(update={"case": replace(header.case, params=params)})
+
+
 def _written_out(
     measured: Measurement, failure: FailedCase, declared: Declaration, header: Header
 ) -> tuple[Header, Tensors]:
     """With its tensors, cut down; or as it was, if one call on them does not show the fault."""
     batch = _batch(failure, header, declared)
-    params = {name: value for name, value in header.case.params.items() if name not in _OF_THE_RUN}
-    params |= params_of(batch) | ({"wants": params.get("wants", True)} if header.gate == "gradients" else {})
-    described = header.model_copy(update={"case": replace(header.case, params=params)})
-    cutter = Cutter(measured, failure.result, declared, described, write_out(batch, header.case.geometry))
+    cutter = Cutter(
+        measured, failure.result, declared, describing(header, batch), write_out(batch, header.case.geometry)
+    )
     # Ranks on other nodes cannot read the candidates.
     can_try = not failure.result.hung and len(set(measured.runner.cluster.nodes)) == 1
     if not (declared.kind in _SUMS or measured.plan.capture or (can_try and cutter.reproduces())):

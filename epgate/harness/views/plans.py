@@ -22,7 +22,7 @@ def as_json(plans: Sequence[SettingPlan], form: ModelForm) -> dict[str, Any]:
     return {
         "geometry": geometry,
         "model_form": asdict(form),
-        "max_tokens": max(request.tokens),
+        "max_tokens": max(_tokens(plans)),
         "device": request.device,
         "seed": request.seed,
         "jobs": [
@@ -53,7 +53,7 @@ def as_json(plans: Sequence[SettingPlan], form: ModelForm) -> dict[str, Any]:
 def show(plans: Sequence[SettingPlan], form: ModelForm, console: Console) -> None:
     request, model = plans[-1].subject.request, plans[-1].whole_geometry
     sizes = ", ".join(f"{name} {getattr(model, name)}" for name in ("hidden", "experts", "top_k", "intermediate"))
-    tokens = " and ".join(map(str, sorted(set(request.tokens))))
+    tokens = " and ".join(map(str, _tokens(plans)))
     say(console, f"{sizes}; up to {tokens} tokens a rank, on {request.device}")
     if request.model is not None:
         say(console, one_line(f"experts: {recorded(form)}, in {form.format}; router: {recipe_of(form)}"))
@@ -73,6 +73,11 @@ def show(plans: Sequence[SettingPlan], form: ModelForm, console: Console) -> Non
         rows += dict.fromkeys((mode.routing, mode.routing_note) for mode in plan.modes)
         rows.append(("load", plan.subject.crash))
         say_table(console, [(f"  {name}", text) for name, text in rows if text])
+
+
+def _tokens(plans: Sequence[SettingPlan]) -> list[int]:
+    request = plans[-1].subject.request
+    return sorted({plan.geometry.max_tokens for plan in plans} if request.capture else set(request.tokens))
 
 
 def _memory(memory: Memory) -> str:
