@@ -15,7 +15,7 @@ jobs:
     runs-on: self-hosted  # add the label of your GPU runners
     # This job runs the change's code beside the key. Give the environment required reviewers, and the secret.
     environment: gpu-signing
-    timeout-minutes: 60
+    timeout-minutes: 110
     steps:
       - uses: actions/checkout@v5
         with:
@@ -52,16 +52,27 @@ jobs:
         with:
           path: ${{ runner.temp }}/receipts
           key: receipts-${{ github.event.number }}-${{ github.run_id }}-${{ github.run_attempt }}
+      # The base branch's receipts are for the summary alone. Each of its commits is measured once.
+      - uses: actions/cache@v4
+        if: ${{ !cancelled() }}
+        with:
+          path: ${{ runner.temp }}/base-receipts
+          key: base-receipts-${{ github.event.pull_request.base.sha }}
+      - name: Show what changed on the run's page
+        if: ${{ !cancelled() }}
+        continue-on-error: true
+        working-directory: base
+        env:
+          EPGATE_KEY: ${{ secrets.EPGATE_KEY }}
+        run: |
+          PATH="$RUNNER_TEMP/venv/bin:$PATH"
+          mkdir -p "$RUNNER_TEMP/base-receipts"
+          epgate run --policy .ci/policy.toml --out "$RUNNER_TEMP/base-receipts" || true
+          epgate diff "$RUNNER_TEMP/base-receipts" "$RUNNER_TEMP/receipts" --policy .ci/policy.toml --root ../change \
+            --markdown --html "$RUNNER_TEMP/receipts/change.html" >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: receipts
           path: ${{ runner.temp }}/receipts
           overwrite: true
-      - name: Show the ruling on the run's page
-        if: always()
-        continue-on-error: true
-        working-directory: change
-        run: >-
-          "$RUNNER_TEMP/venv/bin/epgate" verify "$RUNNER_TEMP/receipts" --policy ../base/.ci/policy.toml --root .
-          --markdown >> "$GITHUB_STEP_SUMMARY"
