@@ -25,6 +25,10 @@ def declaring(**stated):
     }
 
 
+def capacity(**stated):
+    return {"limits": {"capacity": {"per": "sender-expert", "keeps": "first", **stated}}}
+
+
 def delivery(mode):
     return mode.gate.name == "delivery" and mode.routing == "balanced"
 
@@ -83,6 +87,8 @@ def test_outputs_of_cases_that_a_new_limit_cut_down_are_not_called_changed(proje
         ("promotion_interval", {}, {"limits": {"promotion_interval": 256}}),
         ("promotion_interval", {"limits": {"promotion_interval": 1024}}, {"limits": {"promotion_interval": False}}),
         ("width_multiple", {}, {"limits": {"width_multiple": 16}}),
+        ("capacity", capacity(factor=2), capacity(factor=1.25)),
+        ("fp32_routing_weights", {}, {"limits": {"fp32_routing_weights": False}}),
         ("worlds", {}, {"limits": {"worlds": [8]}}),
         ("worlds", {"limits": {"worlds": [8, 16]}}, {"limits": {"worlds": [8]}}),
         ("width_multiple", {"limits": {"width_multiple": 8}}, {"limits": {"width_multiple": 16}}),
@@ -102,6 +108,7 @@ def test_a_weakened_promise_is_lost_coverage_even_where_every_mode_is_as_before(
     ("one", "other"),
     [
         ({"reduction": "canonical_v1"}, {"reduction": "fp32_products"}),
+        (capacity(factor=2), capacity(factor=1.25, keeps="heaviest")),
         ({"wire": "fp8"}, {"wire": "fp8_pow2"}),
         ({"kind": "combine"}, {"kind": "wgrad"}),
         ({"features": ["in-flight"]}, {"features": ["collective-refusal"]}),
