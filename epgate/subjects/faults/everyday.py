@@ -121,7 +121,8 @@ class TokenRows:
     def sum(self, rows: Tensor, handle: Any) -> Tensor:
         total = rows.new_zeros(handle["count"], rows.shape[1], dtype=torch.float32)
         for tokens, part in zip(handle["tokens"].split(handle["send"]), rows.split(handle["send"]), strict=True):
-            total = total.index_add(0, tokens, part.float())
+            # Not index_add: CUDA's atomic addition flushes subnormals.
+            total = total + torch.zeros_like(total).index_copy(0, tokens, part.float())
         return total.bfloat16()
 
 
