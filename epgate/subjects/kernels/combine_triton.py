@@ -22,7 +22,7 @@ _FINISH_ELEMENTS, _FINISH_ROWS = 2048, 16
 _CHECK_SLOTS = 256
 _MOST_UNROLLED = 16
 # Enough to keep memory busy between two kernels. More would delay the earlier one.
-_EARLY_SLOTS = 2
+_EARLY_SLOTS = 4
 
 
 def forward(rows: Tensor, slot_to_row: Tensor, weights: Tensor) -> Tensor:
@@ -128,8 +128,9 @@ def _forward(
                 _prefetch_bytes(
                     rows + guess * hidden + start, tl.where(wanted, 2 * tl.minimum(COLUMNS, hidden - start), 0)
                 )
-        gdc_wait()
+        # Before the wait, so that the next kernel's prefetch fills this one's gap. Its own wait covers both kernels.
         gdc_launch_dependents()
+        gdc_wait()
     for first in range(0, TOP_K, UNROLL):
         # All the loads are issued before the first is used, so that their latencies overlap.
         at = token * TOP_K + first
@@ -142,7 +143,9 @@ def _forward(
             row += (tl.load(slot_to_row + at + k, first + k < TOP_K, other=-1),)
         for k in tl.static_range(UNROLL):
             present = row[k].to(tl.uint64) < row_count.to(tl.uint64)
-            values += (tl.load(rows + row[k] * hidden + columns, (columns < hidden) & present, other=0.0),)
+            # Each row is read once, so it gives way in the cache to what has been prefetched.
+            address, mask = rows + row[k] * hidden + columns, (columns < hidden) & present
+            values += (tl.load(address, mask, other=0.0, eviction_policy="evict_first"),)
         for k in tl.static_range(UNROLL):
             # A map that was never admitted gives NaN, not a read outside `rows`.
             scale = tl.where(row[k] < row_count, weight[k], float("nan"))
