@@ -262,8 +262,9 @@ def test_what_a_library_looked_for_is_bound(measure, write, tmp_path, monkeypatc
 
 
 def test_torch_compile_binds_its_variables_whoever_read_them(measure, monkeypatch):
-    measured = measure("'torch.compile'; os.getenv('VLLM_HOST_IP'), os.getenv('VLLM_DP_RANK')")
-    for name in ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS", "VLLM_HOST_IP", "VLLM_DP_RANK"):
+    of_a_node = ("VLLM_HOST_IP", "VLLM_DP_RANK", "OMP_PROC_BIND", "HF_HUB_OFFLINE", "NCCL_ROOT")
+    measured = measure(f"'torch.compile'; [os.getenv(name) for name in {of_a_node}]")
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS", *of_a_node):
         monkeypatch.setenv(name, "1")
     assert measured.refusal() is None
     monkeypatch.setenv("TORCHINDUCTOR_EMULATE_PRECISION_CASTS", "1")
