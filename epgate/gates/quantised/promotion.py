@@ -34,6 +34,7 @@ _LARGE = {True: 2.0**14, False: 2.0**10}
 # FP32 keeps 9 bits of the small term or more, and the activation may treble what is lost.
 _DRIFT = growth(bf16=6)
 _TOKENS = (2, 256)  # in the world: a kernel may use other instructions for few rows than for many
+_PAST_A_SPLIT = 1152, 32  # widths: a kernel for few rows may split a sum this long, and add the parts in BF16
 _GEMMS = {"first": "hidden", "down": "intermediate"}  # each with the width that it sums over
 
 
@@ -43,9 +44,9 @@ def _interval(geometry: Geometry, declared: Declaration) -> int:
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
     interval = _interval(builder.geometry, builder.declared)
-    long = round_up(2 * interval + 1, 128)
+    long, short = (round_up(2 * interval + 1, 128), 128) if quantises_activations(builder.geometry) else _PAST_A_SPLIT
     for gemm, width in _GEMMS.items():
-        widths = (long, 128) if gemm == "first" else (128, long)
+        widths = (long, short) if gemm == "first" else (short, long)
         listed: dict[str, Sizes] = {"the run's sizes": {}}
         for tokens in _TOKENS:
             if builder.declared.kind == "block":

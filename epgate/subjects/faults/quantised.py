@@ -229,11 +229,11 @@ class ScalesHeldInFP16(_INT4):
 
 @fault("promotion")
 class SplitSumsInBF16(_INT4):
-    """Splits each sum in two, and keeps the halves in BF16."""
+    """Splits each sum into parts of 1024, and keeps those in BF16."""
 
     def multiply(self, rows: Tensor, row_scales: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        first, second = zip(*(part.chunk(2, dim=1) for part in (rows, row_scales, codes, scales)), strict=True)
-        return super().multiply(*first).bfloat16().float() + super().multiply(*second).bfloat16()
+        parts = zip((rows * row_scales).split(1024, dim=1), (codes * scales).split(1024, dim=1), strict=True)
+        return torch.stack([(left @ right.T).bfloat16() for left, right in parts]).float().sum(dim=0)
 
 
 @fault("forward")

@@ -23,7 +23,7 @@ _LAYOUTS = {
     "int4": (torch.int32, 8, torch.bfloat16, 0),
     "nvfp4": (torch.uint8, 2, FP8, 0),
 }
-QUICK: dict[str, Any] = {"batch_invariant": False, "max_tokens": 160, "max_experts": 64, "max_width": 1056}
+QUICK: dict[str, Any] = {"batch_invariant": False, "max_tokens": 160, "max_experts": 64, "max_width": 1152}
 
 
 class AnyFormat(AnyForm):
