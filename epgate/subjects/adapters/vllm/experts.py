@@ -7,7 +7,7 @@ from torch import Tensor
 
 from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
 from epgate.subjects.adapters.outside import cuda_import_problem
-from epgate.subjects.adapters.vllm.library import BLOCK, interleaved, moe, release
+from epgate.subjects.adapters.vllm.library import BLOCK, FP8_LIMITS, interleaved, moe, release
 from epgate.subjects.kernels.arguments import resolved
 from epgate.subjects.protocols import Activation, Geometry
 
@@ -37,8 +37,14 @@ class FusedExperts:
     formats = ("bf16", "fp8-block", "fp8-channel", "int4")
     features = ("bias", "weight-on-input", "expert-map", "cuda-graph")
     # It chooses its tiles by the number of tokens. Without an expert map, an id of -1 adds stale memory to its token.
-    limits = {"devices": ("cuda",), "backward": False, "batch_invariant": False, "inactive_slots": False}
-    format_limits = {name: {"width_multiple": 128, "intermediate_multiple": 128} for name in ("fp8-block", "int4")}
+    limits = {
+        "devices": ("cuda",),
+        "backward": False,
+        "batch_invariant": False,
+        "inactive_slots": False,
+        "max_experts": 992,
+    }
+    format_limits = {**FP8_LIMITS, "int4": {**FP8_LIMITS["fp8-block"], "deterministic": False}}
     lowest_id = 0
 
     @staticmethod

@@ -11,6 +11,10 @@ from epgate.subjects.adapters.outside import imported
 from epgate.subjects.protocols import Geometry
 
 BLOCK = [128, 128]
+FP8_LIMITS: dict[str, dict[str, Any]] = {
+    "fp8-block": {"width_multiple": 128, "intermediate_multiple": 128},
+    "fp8-channel": {"promotion_interval": False},
+}
 
 
 def moe(module: str = "") -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
 from epgate.subjects.adapters.outside import cuda_import_problem, imported
-from epgate.subjects.adapters.vllm.library import BLOCK, moe, moe_config, release, start_workspace
+from epgate.subjects.adapters.vllm.library import BLOCK, FP8_LIMITS, moe, moe_config, release, start_workspace
 from epgate.subjects.kernels.arguments import require_even_share, resolved
 from epgate.subjects.protocols import Geometry
 
@@ -49,9 +49,10 @@ class Modular:
         "backward": False,
         "batch_invariant": False,
         "inactive_slots": False,
+        "max_experts": 992,
         "subgroups": False,
     }
-    format_limits = {"fp8-block": {"width_multiple": 128, "intermediate_multiple": 128}}
+    format_limits = FP8_LIMITS
 
     @staticmethod
     def unavailable(device: str, world: int, geometry: Geometry) -> str | None:

@@ -22,6 +22,8 @@ class Router:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
         recipe, self.geometry, self.device = geometry.router, geometry, resolved(device)
         scoring, grouped = recipe.scoring.removeprefix("topk-"), recipe.groups > 1
+        if recipe.scoring == "topk-sigmoid":
+            raise NotImplementedError("vLLM has no kernel for this scoring, and leaves it to the model's own code")
         if scoring != recipe.scoring and (recipe.bias or grouped):
             raise NotImplementedError("vLLM chooses on the scores, so it has no bias or groups on the logits")
         if grouped and (scoring == "sqrtsoftplus" or recipe.bias != (recipe.group_score == "top2")):
