@@ -92,6 +92,40 @@ def test_the_tile_for_two_tokens_fails_until_it_keeps_to_one_scale_block(failing
     assert not failing(varied(quantised.TileSpansTwoBlocks, depths={2: 128}), default, "forward", "T=")
 
 
+@pytest.mark.parametrize(
+    ("fault", "tokens", "gate", "only"),
+    [
+        (quantised.ScalesTakenForPowersOfTwo, 1, "codes", "code while decoding, H=288, I=160, E=4, K=2, T=1"),
+        (quantised.RaggedBlockSharesAScale, 2, "codes", "decoding, H=288, I=160, E=4, K=2, T=2"),
+        (quantised.OverflowIsNotClamped, 1, "codes", "saturating while decoding"),
+        (quantised.MinusEightClamped, 8, "codes", "decoding, H=288, I=160, E=4, K=2, T=8"),
+        (quantised.SplitSumsInBF16, 1, "promotion", "1 token"),
+    ],
+)
+def test_a_fault_in_the_kernel_for_decoding_alone_fails(fault, tokens, gate, only, failing):
+    class Decoding(AnyFormat):
+        recipe, when = fault.recipe, tokens
+
+        def forward(self, x, *rest, **more):
+            faulty = len(x) == self.when
+            return (fault(self.geometry, self.device) if faulty else super()).forward(x, *rest, **more)
+
+    geometry = layer(fault.formats[0])
+    assert failing(Decoding, geometry, gate, only)
+    assert not failing(varied(Decoding, when=0), geometry, gate, only)
+
+
+def test_whole_numbers_show_a_lost_output_with_many_slots_and_no_anchors(checks):
+    class Zeros(AnyFormat):
+        def forward(self, x, *rest, **more):
+            return torch.zeros_like(x)
+
+    # I, H and K are in about the proportions of a model with latent experts.
+    geometry = layer("fp8-channel", "relu2", hidden=32, intermediate=256, experts=32, top_k=32, max_tokens=4)
+    assert checks(Zeros, geometry, "forward", "draw 0")["draw 0"].findings
+    assert not checks(OnHopper, geometry, "forward", "draw 0")["draw 0"].findings
+
+
 def test_the_gates_global_scale_for_up_fails_until_up_has_its_own(failing):
     assert failing(quantised.GatesGlobalScaleForUp, layer("nvfp4"), "forward", "draw 0")
     assert not failing(NVFP4InFP32, layer("nvfp4"), "forward", "draw 0")

@@ -33,7 +33,7 @@ from epgate.subjects.protocols import Geometry, ceil_div, round_up
 _LARGE = {True: 2.0**14, False: 2.0**10}
 # FP32 keeps 9 bits of the small term or more, and the activation may treble what is lost.
 _DRIFT = growth(bf16=6)
-_TOKENS = (2, 256)  # in the world: a kernel may use other instructions for few rows than for many
+_TOKENS = (1, 2, 256)  # in the world: a kernel may use other instructions for few rows than for many
 _PAST_A_SPLIT = 1152, 32  # widths: a kernel for few rows may split a sum this long, and add the parts in BF16
 _GEMMS = {"first": "hidden", "down": "intermediate"}  # each with the width that it sums over
 
@@ -49,10 +49,11 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         widths = (long, short) if gemm == "first" else (short, long)
         listed: dict[str, Sizes] = {"the run's sizes": {}}
         for tokens in _TOKENS:
+            label = f"{tokens} tokens" if tokens > 1 else "1 token"
             if builder.declared.kind == "block":
-                listed[f"{tokens} tokens"] = sized(builder, *widths, tokens)
+                listed[label] = sized(builder, *widths, tokens)
             else:
-                listed[f"{tokens} tokens"] = fitted(builder, *widths, 2, 1, ceil_div(tokens, builder.world))
+                listed[label] = fitted(builder, *widths, 2, 1, ceil_div(tokens, builder.world))
         for label, sizes in listed.items():
             case = builder.case(f"the {gemm} GEMM, at {label}", None, sizes, gemm=gemm)
             # A sum of two intervals or less cannot keep the terms apart.

@@ -32,7 +32,11 @@ _USUAL = _steps(2.0**9, 2.0**-6)  # x is large, so that the weights, and so thei
 def exact_batch(spec: InputSpec, routes: Routes, steps: Steps = _USUAL) -> ExpertBatch:
     if not quantises_activations(spec.geometry):
         return replace(whole_batch(spec, routes, steps), encoding=Spread(spec.seed))
-    return lossless_batch(spec, routes, steps) if has_lossless_batch(spec.geometry) else few_terms_batch(spec, routes)
+    if not has_lossless_batch(spec.geometry):
+        return few_terms_batch(spec, routes)
+    batch = lossless_batch(spec, routes, steps)
+    # With a drift each slot adds to the bound, until at a model's I and K it allows an output of zero.
+    return _one_slot(batch, 2, first=1) if batch.drift and not spec.geometry.weight_on_input else batch
 
 
 def _covering_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
@@ -40,10 +44,10 @@ def _covering_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
     return replace(batch, weights=batch.weights.masked_fill(batch.weights == 0, Steps.weights))
 
 
-def _one_slot(batch: ExpertBatch, every: int) -> ExpertBatch:
+def _one_slot(batch: ExpertBatch, every: int, first: int = 0) -> ExpertBatch:
     """In one token of `every` a single slot has a weight, so that no other slot's slack hides its error."""
     tokens, slots = batch.weights.shape
-    number = torch.arange(tokens)[:, None]
+    number = torch.arange(tokens)[:, None] - first
     return replace(
         batch, weights=batch.weights * ((torch.arange(slots) == number // every % slots) | (number % every > 0))
     )
