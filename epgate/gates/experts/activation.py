@@ -24,6 +24,7 @@ from epgate.oracles.interval import Interval
 from epgate.subjects.protocols import ceil_div
 
 TOKENS = 128  # in the world
+DECODING_CALLS = 4  # of one token a rank, for which a kernel often has another path
 SMALL_LIMIT = 1.5  # at 7 or 10, clamping before SiLU and after it differ by less than BF16 resolves
 
 
@@ -32,6 +33,8 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         yield builder.case("a sample of gate values", None, model_widths(builder, 24 * builder.world))
     case = builder.case("every gate value", None, small(builder, ceil_div(TOKENS, builder.world)), every=True)
     yield case
+    if not quantises_activations(builder.geometry):  # there `codes` has such calls
+        yield builder.case("gate values while decoding", None, small(builder, 1), calls=DECODING_CALLS, serving=True)
     if (activation := builder.geometry.activation).limit not in (None, SMALL_LIMIT):
         yield replace(
             case,
@@ -81,7 +84,8 @@ def _sweep(context: RankContext) -> None:
         raise NotMeasured("a gate and an up value need a column each, and H is 1")
     routes, values = routes_of(context.spec), _pairs(curves)
     shape, name = (len(routes.ids), count), context.geometry.activation.name
-    for start in range(0, len(values) if context.params.get("every") else 1, shape[0] * count):
+    starts, calls = range(0, len(values), shape[0] * count), context.params.get("calls")
+    for start in starts if context.params.get("every") else starts[: calls or 1]:
         x = values[(start + torch.arange(shape[0] * count)) % len(values)].view(*shape, 2).mT
         batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
         call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
@@ -89,7 +93,8 @@ def _sweep(context: RankContext) -> None:
         x = x[call.span][at]
         value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
         _compare(call, "experts", name, call.out[at, :count], x, value)
-        rule_out_lookalike(call, curves, x[:, 0])
+        if not calls:  # one token has too few values to tell
+            rule_out_lookalike(call, curves, x[:, 0])
         if (d_x := call.results.get("x")) is not None:
             if by_up:
                 _compare(call, "backward", f"the slope of {name} in up", d_x[at, count : 2 * count], x, by_up)

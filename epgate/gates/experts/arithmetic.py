@@ -53,6 +53,8 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         yield builder.case("one rounding, to nearest", None, sizes, check="rounding")
     yield builder.case("GEMM sums that cancel", None, sizes, check="accumulator")
     yield builder.case("long GEMM sums that cancel", None, fitted(builder, *LONG_SUMS, 9), check="accumulator")
+    # With one token a kernel splits its sums to fill the GPU.
+    yield builder.case("long GEMM sums, while decoding", None, fitted(builder, *LONG_SUMS, 1), check="accumulator")
 
 
 def _quantised_cases(builder: CaseBuilder, sizes: Sizes) -> Iterator[Case]:
