@@ -185,3 +185,26 @@ class TokenRowsReturnInFp16(TokenRows):
 
     def sum(self, rows, handle):
         return super().sum(rows.half(), handle)
+
+
+class Roomy(Dropping):
+    """So large a capacity that only hot experts pass it."""
+
+    factor = 8.0
+    limits = {**SMALL, "capacity": {"per": "sender-expert", "keeps": "first", "factor": factor}}
+
+
+@fault("capacity")
+class SharesOutActiveRoutes(Roomy):
+    """Leaves inactive slots out of the even share."""
+
+    def room(self, ids):
+        return super().room(ids[ids >= 0])
+
+
+@fault("capacity")
+class RoomyDropsWholeTokens(Roomy):
+    """Drops all the routes of a token that loses one."""
+
+    def overflow(self, ids, weights):
+        return super().overflow(ids, weights).any(dim=1, keepdim=True) & (ids >= 0)

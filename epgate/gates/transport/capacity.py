@@ -82,6 +82,19 @@ def _crowded(instance: Instance) -> Iterator[Routes]:
         for routing in ("uneven", "idle-rank"):
             counts = routes_of(spec.routed(routing)).counts
             yield Routes(full.ids[: counts.sum()], counts)
+    yield from _one_slot_elsewhere(instance)
+
+
+def _one_slot_elsewhere(instance: Instance) -> Iterator[Routes]:
+    """Under a large capacity only hot experts overflow, and their tokens lose every route or none. So every other
+    token gives one slot to an idle expert, and then leaves it inactive."""
+    routes, rng = routes_of(instance.spec.routed("hot-expert")), np.random.default_rng(instance.context.seed)
+    idle = np.setdiff1d(np.arange(instance.geometry.experts), routes.ids)
+    for others in (idle, np.full(int(instance.context.declared.limits.inactive_slots), -1)):
+        if len(others):
+            ids, tokens = routes.ids.copy(), np.arange(0, len(routes.ids), 2)
+            ids[tokens, rng.integers(0, ids.shape[1], len(tokens))] = rng.choice(others, len(tokens))
+            yield replace(routes, ids=ids)
 
 
 def _at_the_edge(instance: Instance) -> Iterator[Routes]:
