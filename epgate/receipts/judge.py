@@ -17,7 +17,10 @@ from epgate.receipts.waivers import excuses, waiver_for
 CLOCK_SKEW = timedelta(minutes=10)
 NO_RECEIPT = "no receipt"
 CUT_SHORT = "it failed in a run that was interrupted before the mode had ended"
-NO_TEARDOWN = "its run was interrupted before the ranks shut down, which can fail too; one more mode will show that"
+NO_TEARDOWN = (
+    "its run was interrupted, or lost its ranks, before they shut down, which can fail too; "
+    "one more mode will show that"
+)
 
 
 def judge(
@@ -118,7 +121,8 @@ def _cover(requirement: Requirement, group: list[Evidence], catalogue: Catalogue
     objections += [f"the policy pins {name}, which it never imported" for name in requirement.unused_libraries(used)]
     notes += sorted({note for item in group for note in item.unchecked})
     gaps = {item: Gap(*item, NO_RECEIPT) for item in required if key_of(*item) not in met}
-    gaps |= _without_teardown(required, gaps, group)
+    # A waived mode comes last, since it may take its ranks down again.
+    gaps |= _without_teardown(sorted(required, key=lambda item: not met.get(key_of(*item))), gaps, group)
     return Assessment(
         requirement,
         passed=tuple(item for item in required if item not in gaps and met[key_of(*item)]),
@@ -148,7 +152,7 @@ def _without_teardown(
     required: Sequence[tuple[int, ListedMode]], missing: Collection[tuple[int, ListedMode]], group: list[Evidence]
 ) -> dict[tuple[int, ListedMode], Gap]:
     """A failure at teardown denies every mode, so kept modes alone do not do: each world needs a run that ended."""
-    receipts = (item.receipt for item in group if item.receipt.complete)
+    receipts = (item.receipt for item in group if item.receipt.complete and not item.receipt.ranks_lost)
     ended = {receipt.setting.world for receipt in receipts if any(map(receipt.measured, receipt.results))}
     ended |= {world for world, _ in missing}  # or the run that measures these will be one
     firsts = {world: mode for world, mode in reversed(required) if world not in ended}

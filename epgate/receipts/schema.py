@@ -293,6 +293,7 @@ class Receipt(Record):
     run: str = Field(description="Shared by the receipts of one run.")
     created: AwareDatetime
     complete: bool = Field(description="False where the run was interrupted before this setting's ranks shut down.")
+    ranks_lost: bool = Field(default=False, description="Its last case took the ranks down, so no teardown was seen.")
     seed: int
     suite: Sha256 = Field(description="A digest of the code that decides verdicts.")
     git: Git | None

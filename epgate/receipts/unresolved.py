@@ -84,7 +84,7 @@ def _was_measured_again(failed: Receipt, result: Result, current: Sequence[Evide
             ended = filter(receipt.measured, receipt.results)
             measured = {(r.gate, routing_of(r)) for r in ended if r.verdict == "passed" or r in waived}
             if (result.gate, routing_of(result)) in measured or (
-                measured and receipt.complete and not in_a_gate(result)
+                measured and receipt.complete and not receipt.ranks_lost and not in_a_gate(result)
             ):
                 return True
     return False

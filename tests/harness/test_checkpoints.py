@@ -71,6 +71,8 @@ def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
 
     class Ranks:
+        ranks_lost = False
+
         def __init__(self, cluster, subject, world, on_ranks, preload):
             self.world, self.backend, self.notes, self.placements = world, "gloo" if on_ranks else None, set(), []
             self.seen = [["module", subject.spec.file, sha256_of(subject.spec.file), "mine"], *bench.variables]

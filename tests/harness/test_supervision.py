@@ -46,7 +46,7 @@ def check_receipts(project, names):
     for name, receipt in receipts.items():
         broken, later = receipt.results
         assert (broken.verdict, later.verdict, receipt.complete) == ("failed", "passed", True)
-        assert WORDS[name] in broken.reason
+        assert WORDS[name] in broken.reason and not receipt.ranks_lost
         assert "in misbehave" in broken.reason or name == "Killed"  # SIGKILL leaves no time for a stack
     assert not survivors(project)
 
@@ -56,6 +56,12 @@ def test_each_breakdown_fails_its_case_and_the_rest_still_run(project):
     assert code == 1, text
     check_receipts(project, WORDS)
     assert "[bold]no[/bold]" in text and "\x1b" not in text and "\nPASSED" not in text
+
+
+def test_a_receipt_says_when_its_last_case_left_no_ranks_to_tear_down(project):
+    code, text = project("run", *subjects("Killed"), "--world", 1, *CASES[:2], "--routing", "all-empty", "--shrink", 0)
+    assert code == 1, text
+    assert [receipt.ranks_lost for receipt in project.receipts()] == [True]
 
 
 @pytest.mark.slow

@@ -158,3 +158,10 @@ def test_kept_modes_count_once_some_ranks_have_shut_down_at_that_world(project):
     assert said.code == 3 and "shut down" in missing["reason"]
     project.measure(only=lambda mode: mode.gate.name == "gradients")
     assert (project.verify(rule).code, project.verify().code) == (0, 3)
+
+
+def test_a_waived_crash_that_ends_the_ranks_leaves_their_teardown_to_be_seen(project):
+    project.measure(change=KNOWN, ranks_lost=True)
+    assert verify(project).code == 3
+    project.measure(only=lambda mode: mode.gate.name == "delivery")
+    assert verify(project).code == 0

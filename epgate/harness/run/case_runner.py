@@ -29,6 +29,7 @@ class CaseRunner:
         # A subject that has used up one whole deadline has failed already, and need not use up every other.
         self.stop_when_idle = False
         self.geometries: list[Geometry] = []  # offered to the subject once, before the first case
+        self.ranks_lost = False  # the latest case left none to tear down
         self._pool: RankPool | None = None
         # Recompute imports this, at a second a rank. On CUDA the host leaves it, lest it touch the driver.
         if self.device == "cpu" and any(name.endswith("microbatches") for name in preload):
@@ -37,13 +38,14 @@ class CaseRunner:
     def run(self, module: str, case: Case, seed: int, timeout: float | None = None) -> CaseResult:
         """Without a `timeout`, the deadline is the request's, or else the default for the case's size."""
         if self._pool is None and (problem := self._start()):
-            self._pool = None
+            self._pool, self.ranks_lost = None, True
             return problem
         seconds = timeout or self.subject.request.timeout or self._default_deadline(case)
         replies = self._ask(m.RunCase.packed(module, case, seed), m.CaseReport, seconds)
         self.stop_when_idle |= replies.overdue is not None and not replies.compiling
         if not replies.clean and not self._recovered(replies):
             self._pool = None
+        self.ranks_lost = self._pool is None
         return judge(replies)
 
     def finish(self) -> str | None:

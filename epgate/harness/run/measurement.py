@@ -51,6 +51,7 @@ class Measurement:
         self.stops_at: Callable[[Result], bool] = lambda failure: False
         self.on_change: Callable[[Measurement], None] = lambda measured: None
         self.on_failure: Callable[[Measurement], None] = lambda measured: None  # at the first of each gate
+        self._ranks_lost = False  # as it was at the finish: shrinking a case starts others
         self._world_facts = world_facts
         self._differs_from: dict[ModePlan, int] = {}  # the other world
         self._suite = suite_digest()
@@ -88,6 +89,7 @@ class Measurement:
         return result
 
     def finish(self) -> None:
+        self._ranks_lost = self.runner.ranks_lost
         if problem := self.runner.finish():
             self._outside_gates.append(_failure_in("teardown", f"at teardown, {problem}"))
         self.finished = True
@@ -145,6 +147,7 @@ class Measurement:
             run=run,
             created=datetime.now(UTC),
             complete=complete,
+            ranks_lost=self._ranks_lost,
             seed=self.request.seed,
             suite=self._suite,
             git=git,
