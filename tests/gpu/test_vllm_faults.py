@@ -1,4 +1,4 @@
-"""The smallest inputs of vLLM's faults on the results page, given to it with no adapter between."""
+"""The smallest inputs of vLLM's faults on the results page, given to it with no gate between."""
 
 import math
 
@@ -7,6 +7,8 @@ import torch
 
 from epgate.subjects.adapters.outside import cuda_import_problem
 from epgate.subjects.adapters.vllm.library import moe
+from epgate.subjects.adapters.vllm.mxfp4 import Mxfp4
+from epgate.subjects.protocols import Activation, Geometry
 
 PROBLEM = cuda_import_problem("cuda", moe)
 pytestmark = pytest.mark.skipif(PROBLEM is not None, reason=str(PROBLEM))
@@ -73,13 +75,27 @@ def test_the_fp8_quantiser_turns_nan_into_a_number(block):
 def test_int4_keeps_partial_sums_in_bf16_for_few_rows():
     x, codes = ones(7, 256), torch.zeros(256)
     x[:, [0, 255]], codes[[0, 32]], codes[255] = 1024, 1, -1
-    assert int4(x, codes)[0, 0] == pytest.approx(1 / (1 + math.exp(-1)), rel=2**-7)
+    assert int4(x, codes)[0, 0].item() == pytest.approx(1 / (1 + math.exp(-1)), rel=2**-7)
     assert int4(x[:1], codes)[0, 0] == 0
 
 
 def test_int4_chooses_a_tile_that_it_cannot_launch_for_one_token():
     with pytest.raises(RuntimeError, match="BLOCK_SIZE_K // group_size"):
         int4(ones(1, 2048), torch.zeros(2048), 768, range(8), 8)
+
+
+def test_mxfp4_is_wrong_where_a_token_names_an_expert_twice():
+    geometry = Geometry(192, 2, 2, 192, 1, Activation("swiglu-oai", limit=7.0, alpha=1.702), format="mxfp4")
+    held = {}
+    for projection, rows in (("gate_up", 384), ("down", 192)):  # every weight is 1
+        held[f"w_{projection}"] = ones(2, rows, 96, dtype=torch.uint8) * 0x22
+        held[f"s_{projection}"] = ones(2, rows, 6, dtype=torch.uint8) * 127
+
+    def output(*ids):
+        routes = torch.tensor([ids], device="cuda"), ones(1, 2, dtype=torch.float32)
+        return Mxfp4(geometry, "cuda").forward(ones(1, 192), *routes, **held)[0, 0].item()
+
+    assert output(0, 0) != output(0, 1) == 2 * 192 * 56
 
 
 def test_softplus_loses_small_scores():

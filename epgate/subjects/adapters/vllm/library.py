@@ -34,7 +34,7 @@ def start_workspace(device: torch.device) -> None:
 
 def interleaved(halves: Tensor) -> Tensor:
     """[E,2I,...] with the gate half first -> gate and up rows in turn, as in gpt-oss's checkpoints."""
-    return halves.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).contiguous()
+    return torch.stack(halves.chunk(2, dim=1), dim=2).flatten(1, 2)
 
 
 def moe_config(geometry: Geometry, device: torch.device, activation: str, parallel: Any, **more: Any) -> Any:
