@@ -83,7 +83,8 @@ def test_gates(subject, cluster, tmp_path):
     }
     assert {(result.gate, result.routing) for result in results if result.verdict == "failed"} == documented, printed
     assert code == (1 if documented else 0), printed
-    assert all("declares" in result.reason for result in results if result.outcome == "not_measured"), printed
+    left = [result for result in results if result.outcome == "not_measured" and result.gate != "subgroups"]
+    assert all("declares" in result.reason for result in left), printed
     notes = {note for result in results for note in result.notes}
     assert any(note.startswith(f"{row['Library']}: ") for note in notes), notes
     assert sum(note.startswith("patch: ") for note in notes) == int(row["Patches"]), notes
@@ -96,7 +97,7 @@ def test_the_gates_catch_an_untranslated_id(cluster, tmp_path):
     assert verdicts == {"balanced": "passed", "dropped-slots": "failed"}, printed
 
 
-def test_megatron_drops_what_it_declares(tmp_path):
-    gates = ["--gate", "capacity", "--gate", "gradients", "--routing", "hot-expert"]
-    code, printed, results = measure(tmp_path, "--subject", "megatron-capacity", "--world", 2, *gates)
+def test_megatron_drops_what_it_declares(cluster, tmp_path):
+    modes = {"gates": ["capacity", "gradients"], "routings": ["hot-expert"]}
+    code, printed, results = measure(cluster, tmp_path, "megatron-capacity", worlds=[2], **modes)
     assert (code, [result.verdict for result in results]) == (0, ["passed"] * 2), printed

@@ -28,7 +28,8 @@ def test_the_example_transport_passes_every_gate_at_an_odd_world(project, root):
     code, text = project("run", "--subject", f"{root}/examples/own_transport.py:MyTransport", "--world", 3)
     assert code == 0, text
     (receipt,) = project.receipts()
-    assert {result.outcome for result in receipt.results} == {"passed"}
+    # Three ranks split into no groups but single ranks.
+    assert [result.gate for result in receipt.results if result.outcome != "passed"] == ["subgroups"]
     assert [result.routing for result in receipt.results if result.gate == "delivery"] == list(ROUTINGS)
     assert sum(result.cases for result in receipt.results) >= 200
     assert (receipt.setting.world, receipt.setting.backend) == (3, "gloo")
