@@ -66,6 +66,10 @@ class Checks(ChecksOnRanks):
             found += self.findings(subject, options, "combine.gradients", "starved-rank", "draw 0")
             assert not found, (name, options, found[0])
 
+    def check_gradients_follow_the_order_of_a_recompute(self):
+        for name in ("V2", "Expanded"):
+            assert not self.findings(self.subject(name), {}, "common.microbatches", "balanced", "activation recompute")
+
     def check_v1s_program_is_refuted(self):
         mistaken = type("Mistaken", (self.subject("V2"),), {"reduction": "rank_partials"})
         assert self.findings(mistaken, {}, "combine.arithmetic", "balanced", "cancelling")

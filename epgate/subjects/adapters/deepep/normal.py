@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from epgate.subjects.adapters.deepep import fp8
+from epgate.subjects.adapters.deepep import fp8, saving
 from epgate.subjects.adapters.deepep.base import DeepEPSubject
 from epgate.subjects.adapters.deepep.build import Installed
 from epgate.subjects.adapters.deepep.limits import NORMAL
@@ -96,15 +96,15 @@ class _Dispatched(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weights: Tensor, link: Calls, arrival: Arrival, tokens: Tensor, slot_to_row: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.save_for_backward(slot_to_row)
-        ctx.link, ctx.handle = link, arrival.handle
+        ctx.link = link
+        saving.save(ctx, arrival.handle, slot_to_row)
         return arrival.rows.index_select(0, tokens), arrival.weights
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, row_grads: Tensor, weight_grads: Tensor) -> tuple[Tensor | None, ...]:
-        (slot_to_row,) = ctx.saved_tensors
-        return *ctx.link.combine(sum_slots(row_grads, slot_to_row), ctx.handle, weight_grads), None, None, None, None
+        handle, slot_to_row = saving.restore(ctx)
+        return *ctx.link.combine(sum_slots(row_grads, slot_to_row), handle, weight_grads), None, None, None, None
 
 
 class Combined(torch.autograd.Function):
@@ -112,10 +112,11 @@ class Combined(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, partial_sums: Tensor, link: Calls, handle: Any) -> Tensor:
-        ctx.link, ctx.handle, ctx.rows = link, handle, len(partial_sums)
+        ctx.link, ctx.rows = link, len(partial_sums)
+        saving.save(ctx, handle)
         return link.combine(partial_sums, handle)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.link.repeat(grad, ctx.handle)[: ctx.rows], None, None
+        return ctx.link.repeat(grad, saving.restore(ctx)[0])[: ctx.rows], None, None

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from epgate.subjects.adapters.deepep import fp8
+from epgate.subjects.adapters.deepep import fp8, saving
 from epgate.subjects.adapters.deepep.link import Arrival
 from epgate.subjects.adapters.deepep.normal import Combined, OneRowARank
 from epgate.subjects.adapters.deepep.v2.base import LIMITS, SMS, V2Subject, capacity_of, require_options
@@ -151,10 +151,11 @@ class _Dispatched(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, link: Link, arrival: Arrival, used: int) -> tuple[Tensor, Tensor]:
-        ctx.link, ctx.handle = link, arrival.handle
+        ctx.link = link
+        saving.save(ctx, arrival.handle)
         return arrival.rows[:used].detach(), cast(Tensor, arrival.weights)[:used].detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, row_grads: Tensor, weight_grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.link.combine(row_grads, ctx.handle, weight_grads), None, None, None
+        return *ctx.link.combine(row_grads, saving.restore(ctx)[0], weight_grads), None, None, None
