@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "gpu"
 FOLDERS = sorted(path.parent.name for path in EXAMPLES.glob("*/receipts"))
 TRAINERS = [("deepep-normal", 8), ("deepep-canonical", 8), ("all-to-all", 8), ("all-to-all", 16)]
+TRAINERS += [(subject, world) for subject in ("deepep-v2", "deepep-v2-canonical") for world in (8, 16)]
 # What the manual lists as passed for DeepSeek-V3 under every routing: subject, world, tokens a rank and gate.
 LISTED = [
     *((*trainer, 4096, gate) for trainer in TRAINERS for gate in ("delivery", "gradients")),
