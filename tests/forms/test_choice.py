@@ -17,7 +17,7 @@ from epgate.subjects.declaration import Declaration
 from epgate.subjects.faults.forms_sound import AnyForm
 from epgate.subjects.protocols import Geometry
 
-PLAIN = Geometry(8, 4, 2, 8, 4)
+PLAIN = Geometry(32, 4, 2, 32, 4)
 OPENAI = "swiglu-oai (limit 7, alpha 1.702"
 BOTH = {"activations": ("swiglu", "swiglu-oai")}
 
