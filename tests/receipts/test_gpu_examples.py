@@ -23,6 +23,8 @@ LISTED = [
     *((*trainer, 4096, gate) for trainer in TRAINERS for gate in ("delivery", "gradients")),
     ("deepep-low-latency", 8, 128, "delivery"),
     ("bridge", 1, 4096, "forward"),
+    ("deepep-bridge", 8, 24, "forward"),
+    ("deepep-bridge", 8, 24, "gradients"),
 ]
 
 
