@@ -12,6 +12,7 @@ from epgate.harness.admission.judging import decide
 from epgate.harness.admission.policy_file import read_policy
 from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.provenance.freshness import Checkout
+from epgate.harness.provenance.library_copies import LibraryCopies
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "gpu"
@@ -64,7 +65,7 @@ def test_taken_as_fresh_they_are_admitted(folder, monkeypatch):
     assert decide(policy, receipt_files).admitted
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", [folder for folder in FOLDERS if folder != "serving"])
 def test_they_admit_the_commit_that_the_manual_names_until_it_is_edited(folder, tmp_path):
     (row,) = (line for line in (ROOT / "docs/gpus.md").read_text().splitlines() if line.startswith(f"| `{folder}`"))
     assert commit_of(folder)[:7] in row
@@ -75,6 +76,18 @@ def test_they_admit_the_commit_that_the_manual_names_until_it_is_edited(folder, 
         shared.write("# edited\n")
     denied = verify(folder, root)
     assert denied.returncode == 3 and "arguments.py has changed" in denied.stdout
+
+
+def test_but_for_their_libraries_the_serving_receipts_admit_their_commit_until_it_is_edited(tmp_path, monkeypatch):
+    # vLLM and Liger import dozens of libraries, of which this environment has other versions.
+    monkeypatch.setattr(LibraryCopies, "differences", lambda self, *more: iter(()))
+    assert f"| {commit_of('serving')[:7]} |" in (ROOT / "docs/gpus.md").read_text()
+    policy, root = read_policy(EXAMPLES / "serving/policy.toml"), measured_code("serving", tmp_path)
+    receipt_files = read_receipts([EXAMPLES / "serving/receipts"], list(policy.trusted.values()))
+    assert decide(policy, receipt_files, root).admitted
+    with (root / "epgate/subjects/kernels/arguments.py").open("a") as shared:
+        shared.write("# edited\n")
+    assert {one.verdict for one in decide(policy, receipt_files, root).assessments} == {"not_measured"}
 
 
 def test_one_gpu_does_not_admit_rdma(tmp_path):
