@@ -1,9 +1,6 @@
 """`epgate verify`."""
 
-import gc
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -35,17 +32,6 @@ def verify(
     raise typer.Exit(_judge(receipts, policy, root, as_json, as_markdown))
 
 
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Receipts are many small objects with no cycles, which the garbage collector would scan again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
-@_no_collections()
 def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool, as_markdown: bool) -> Exit:
     rules = read_policy(policy)
     receipt_files = read_receipts(receipts, list(rules.trusted.values()), lean=True)

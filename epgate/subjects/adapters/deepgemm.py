@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.gemm_experts import NOTES, GemmExperts
 from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.adapters.sorted_routes import SortedRoutes
 from epgate.subjects.kernels.arguments import resolved
@@ -19,12 +18,10 @@ def _package() -> Any:
     return imported("deep_gemm" if find_spec("deep_gemm") else "vllm.third_party.deep_gemm")
 
 
-class DeepGemm:
+class DeepGemm(GemmExperts):
     """`layout` is "contiguous", as in prefill, or "masked". The activations' `scales` are "fp32" or "pow2"."""
 
-    kind = "experts"
     formats = ("fp8-block",)
-    reduction = "fp32_products"
     limits = {"devices": ("cuda",), "backward": False, "width_multiple": 128, "intermediate_multiple": 128}
 
     @staticmethod
@@ -41,19 +38,7 @@ class DeepGemm:
         self.geometry, self.device, self.layout, self.scales = geometry, resolved(device), layout, scales
         self.package = _package()
 
-    def forward(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor, **more: Tensor
-    ) -> Tensor:
-        geometry = self.geometry
-        require_tokens(geometry, self.device, x, expert_ids, weights, range(-1, geometry.experts))
-        require_experts(geometry, self.device, geometry.experts, w_gate_up=w_gate_up, w_down=w_down, **more)
-        routes = SortedRoutes(expert_ids, geometry.experts)
-        if not len(routes.tokens):
-            return torch.zeros_like(x)
-        gate, up = self._product(x[routes.tokens], w_gate_up, more["s_gate_up"], routes).float().chunk(2, dim=1)
-        return routes.summed(self._product((silu(gate) * up).bfloat16(), w_down, more["s_down"], routes), weights)
-
-    def _product(self, rows: Tensor, weight: Tensor, scale: Tensor, routes: SortedRoutes) -> Tensor:
+    def _product(self, rows: Tensor, codes: Tensor, scales: Tensor, routes: SortedRoutes) -> Tensor:
         package, counts, masked = self.package, routes.counts, self.layout == "masked"
         tile = package.get_mk_alignment_for_contiguous_layout()
         room = torch.full_like(counts, round_up(int(counts.max()), tile)) if masked else -(-counts // tile) * tile
@@ -62,21 +47,20 @@ class DeepGemm:
         def placed(values: Tensor, fill: float) -> Tensor:
             return values.new_full((size, *values.shape[1:]), fill).index_copy_(0, places, values)
 
-        codes, factors = package.per_token_cast_to_fp8(rows, use_ue8m0=self.scales == "pow2")
+        cast, factors = package.per_token_cast_to_fp8(rows, use_ue8m0=self.scales == "pow2")
         # A transport leaves junk between the experts' rows. Here it is NaN, which must reach no result.
-        given = placed(codes.view(torch.uint8), 0x7F).view(codes.dtype), placed(factors, torch.nan)
-        out = rows.new_empty(size, weight.shape[1])
+        given = placed(cast.view(torch.uint8), 0x7F).view(cast.dtype), placed(factors, torch.nan)
+        out = rows.new_empty(size, codes.shape[1])
         if masked:
             *by_expert, into = (tensor.unflatten(0, (len(counts), -1)) for tensor in (*given, out))
             expected = ceil_div(len(rows), len(counts))
-            package.m_grouped_fp8_gemm_nt_masked(tuple(by_expert), (weight, scale), into, counts.int(), expected)
+            package.m_grouped_fp8_gemm_nt_masked(tuple(by_expert), (codes, scales), into, counts.int(), expected)
         else:
-            package.m_grouped_fp8_gemm_nt_contiguous(given, (weight, scale), out, placed(routes.experts.int(), -1))
+            package.m_grouped_fp8_gemm_nt_contiguous(given, (codes, scales), out, placed(routes.experts.int(), -1))
         return out[places]
 
     def receipt_notes(self) -> list[str]:
         return [
             f"{self.package.__name__} {self.package.__version__}: {self.layout} layout, {self.scales} scales",
-            "the adapter, not the library, sorts the routes, applies the activation and sums the slots",
-            CHECKS_NOTE,
+            *NOTES,
         ]

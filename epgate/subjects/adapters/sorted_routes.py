@@ -1,4 +1,4 @@
-"""The glue round a library that has only a grouped GEMM."""
+"""Routes in the order that a grouped GEMM wants."""
 
 import torch
 from torch import Tensor

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_experts, require_tokens
+from epgate.subjects.adapters.gemm_experts import NOTES, GemmExperts
 from epgate.subjects.adapters.outside import import_problem, imported
 from epgate.subjects.adapters.sorted_routes import SortedRoutes
 from epgate.subjects.kernels.arguments import resolved
@@ -18,12 +17,10 @@ def _module() -> Any:
     return imported("torchao.prototype.moe_training.mxfp8_grouped_mm")
 
 
-class EmulatedMxfp8:
+class EmulatedMxfp8(GemmExperts):
     """`scaling` names a member of its `ScaleCalculationMode`."""
 
-    kind = "experts"
     formats = ("mxfp8",)
-    reduction = "fp32_products"
     limits = {"batch_invariant": False}
 
     @staticmethod
@@ -34,22 +31,10 @@ class EmulatedMxfp8:
         self.geometry, self.device = geometry, resolved(device)
         self.scaling = _module().ScaleCalculationMode(scaling)
 
-    def forward(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, w_gate_up: Tensor, w_down: Tensor, **more: Tensor
-    ) -> Tensor:
-        geometry = self.geometry
-        require_tokens(geometry, self.device, x, expert_ids, weights, range(-1, geometry.experts))
-        require_experts(geometry, self.device, geometry.experts, w_gate_up=w_gate_up, w_down=w_down, **more)
-        routes = SortedRoutes(expert_ids, geometry.experts)
-        if not len(routes.tokens):
-            return torch.zeros_like(x)
-        gate, up = self._product(x[routes.tokens], w_gate_up, more["s_gate_up"], routes).float().chunk(2, dim=1)
-        return routes.summed(self._product((silu(gate) * up).bfloat16(), w_down, more["s_down"], routes), weights)
-
-    def _product(self, rows: Tensor, codes: Tensor, exponents: Tensor, routes: SortedRoutes) -> Tensor:
+    def _product(self, rows: Tensor, codes: Tensor, scales: Tensor, routes: SortedRoutes) -> Tensor:
         # As a trainer it takes BF16 weights, and quantises them again. BF16 holds every MXFP8 value.
         widen = imported("torchao.prototype.mx_formats.mx_tensor").to_dtype
-        weight = widen(codes, exponents.view(torch.float8_e8m0fnu), codes.dtype, 32, torch.bfloat16)
+        weight = widen(codes, scales.view(torch.float8_e8m0fnu), codes.dtype, 32, torch.bfloat16)
         out: Tensor = _module()._to_mxfp8_then_scaled_grouped_mm(
             rows,
             weight.mT,
@@ -62,6 +47,5 @@ class EmulatedMxfp8:
     def receipt_notes(self) -> list[str]:
         return [
             f"torchao {version('torchao')}: emulated MXFP8, {self.scaling.value} scales",
-            "the adapter, not the library, sorts the routes, applies the activation and sums the slots",
-            CHECKS_NOTE,
+            *NOTES,
         ]
