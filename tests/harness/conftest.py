@@ -17,13 +17,14 @@ class Project:
     """A user's folder, in which the real command runs."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.started = folder, []
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("EPGATE")}
 
     def start(self, *words, launcher=(), prefix=()):
         command = [*prefix, sys.executable, *launcher, str(ROOT / "run_gates.py"), *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes)
+        self.started.append(subprocess.Popen(command, cwd=self.folder, env=self.environment, **pipes))
+        return self.started[-1]
 
     def finish(self, process):
         try:
@@ -49,7 +50,9 @@ class Project:
 
 @pytest.fixture
 def project(tmp_path):
-    return Project(tmp_path)
+    yield (project := Project(tmp_path))
+    for process in project.started:  # a failed test's run would slow all that follow
+        process.terminate()
 
 
 @pytest.fixture

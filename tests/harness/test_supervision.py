@@ -1,5 +1,6 @@
 """Ranks that hang, raise, die or exit 0, with and without torchrun."""
 
+import contextlib
 import shutil
 import signal
 import socket
@@ -106,7 +107,13 @@ def test_a_stopped_run_leaves_no_process_and_keeps_only_the_modes_that_ended(pro
 def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     running = project.start("run")
     supervisor = psutil.Process(running.pid)
-    project.wait_until(lambda: sum(len(keeper.children(recursive=True)) > 1 for keeper in supervisor.children()) == 2)
+
+    def has_ranks(child):
+        with contextlib.suppress(psutil.NoSuchProcess):  # git, which a checkpoint asks, comes and goes
+            return len(child.children(recursive=True)) > 1
+        return False
+
+    project.wait_until(lambda: sum(map(has_ranks, supervisor.children())) == 2)
     started = supervisor.children(recursive=True)
     running.send_signal(signal.SIGTERM)
     code, text = project.finish(running)
