@@ -86,6 +86,46 @@ def test_the_bound_allows_either_neighbouring_code_and_no_more(failing):
     assert failing(moved(3), layer("fp8-block"), "forward", "few terms")
 
 
+DOWN_INPUT = "down GEMM's input"
+
+
+def in_e5m2(kernel):
+    """With the kernel's own recipe, which the fault's class would otherwise replace."""
+    steps = {name: getattr(kernel, name) for name in ("formats", "activations", "features", "limits", "recipe")}
+    return type("InE5M2", (quantised.DownInputInE5M2, kernel), steps)
+
+
+@pytest.mark.parametrize(("geometry", "kernel"), KERNELS[:7], ids=[one.activation.name for one, _ in KERNELS[:7]])
+def test_the_down_gemms_input_fails_in_e5m2_and_passes_in_e4m3(geometry, kernel, checks, failing):
+    assert not failing(kernel, geometry, "codes", DOWN_INPUT)
+    found = checks(in_e5m2(kernel), geometry, "codes", DOWN_INPUT)
+    assert len(found) == 2 and all("cast to E5M2" in check.findings[-1].message for check in found.values())
+
+
+def test_a_blocks_slots_do_not_hide_each_others_e5m2(failing):
+    router = RouterForm("sigmoid", True, True, 2.5, 1, 1, "top2")
+    geometry, kernel = layer("mxfp8", router=router, shared_intermediate=32), KERNELS[0][1]
+    assert not failing(varied(QuantisedBlock, experts_class=kernel), geometry, "codes", DOWN_INPUT)
+    assert len(failing(varied(QuantisedBlock, experts_class=in_e5m2(kernel)), geometry, "codes", DOWN_INPUT)) == 2
+
+
+class LiftsItsScales(quantised.SubnormalScalesFlushed):
+    """As Marlin does: all of a projection's block scales go up by the power of two that the largest has room for."""
+
+    def scales(self, stacks, name, some):
+        stored = stacks[f"s_{name}"].float()
+        lift = (448 / stored.max()).log2().floor().exp2()
+        lifted = {f"s_{name}": (stored * lift).to(torch.float8_e4m3fn), f"g_{name}": stacks[f"g_{name}"] / lift}
+        return super().scales(stacks | lifted, name, some)
+
+
+def test_subnormal_block_scales_may_be_lifted_and_not_flushed(failing):
+    block = layer("nvfp4", router=RouterForm("sigmoid", True, True, 2.5, 1, 1, "top2"))
+    for kernel, cases in ((WeightsInBF16, 0), (LiftsItsScales, 0), (quantised.SubnormalScalesFlushed, 2)):
+        assert len(failing(kernel, layer("nvfp4"), "codes", "subnormal")) == cases
+        assert len(failing(varied(QuantisedBlock, experts_class=kernel), block, "codes", "subnormal")) == cases
+
+
 def test_the_tile_for_two_tokens_fails_until_it_keeps_to_one_scale_block(failing):
     default = Geometry(128, 8, 2, 32, 24, format="fp8-block")
     assert list(failing(quantised.TileSpansTwoBlocks, default, "forward", "T=")) == ["T=2, in several scale blocks"]

@@ -67,6 +67,12 @@ def block_batch(
     return _batch(spec, routes, Columns(spec, len(routes.ids)), weights, gate)
 
 
+def uniform_batch(spec: InputSpec, routes: Routes, weights: Weights) -> BlockBatch:
+    """For experts whose x is all ones. With one marker column, that is a token like any other."""
+    one = block_batch(spec, replace(routes, ids=routes.ids[:1]), weights)
+    return replace(one, routes=routes, weights=torch.zeros(len(routes.ids), 0), x=one.routed.experts.x)
+
+
 def dense_batch(spec: InputSpec, routes: Routes) -> BlockBatch:
     return block_batch(spec, routes, ordinary_batch)
 
@@ -103,12 +109,14 @@ def revealing_branch(branch: Branch, columns: Columns) -> Branch:
     return replace(branch, experts=plain, exact=exact)
 
 
-def coded_batch(spec: InputSpec, routes: Routes) -> BlockBatch:
+def coded_batch(spec: InputSpec, routes: Routes, subnormal: bool = False) -> BlockBatch:
     """Each token holds its marker alone, so each slot adds one product of an activation, a code and its scale."""
     columns = Columns(spec, len(routes.ids))
 
     def weights(spec: InputSpec, routes: Routes) -> ExpertBatch:
-        return sparse_batch(spec, routes) if spec.geometry.format == "bf16" else every_code_batch(spec, routes, True)
+        if spec.geometry.format == "bf16":
+            return sparse_batch(spec, routes)
+        return every_code_batch(spec, routes, alike=True, subnormal=subnormal)
 
     return replace(_batch(spec, routes, columns, weights, ordinary_gating), x=columns.marks)
 

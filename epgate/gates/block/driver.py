@@ -28,6 +28,7 @@ VALUES: dict[str, Callable[[InputSpec, Routes], Batch]] = {
     "sensitive": dense_batch,
     "ordinary": dense_batch,
     "every code": coded_batch,
+    "subnormal scales": partial(coded_batch, subnormal=True),
     "revealing": revealing_batch,
     "one routed term": single_terms.routed_batch,
     "one shared term": single_terms.shared_batch,

@@ -9,6 +9,8 @@ from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance, batch_of, run_case
 from epgate.gates.inputs.sizes import describe, fitted
+from epgate.gates.quantised import resolution
+from epgate.oracles.formats import QUANTISED_FORMATS
 from epgate.subjects.protocols import ceil_div
 
 # H and I. In blocks of 128: square grids for gate and up and for down, where no shape check sees a transpose; ragged
@@ -27,8 +29,14 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
         label = f"{what}, {describe(sizes)}"
         return label, builder.case(label, None, sizes, values=values)
 
+    is_block = builder.declared.kind == "block"
     yield builder.case("every code, at the run's sizes", values="every code")
-    if builder.declared.kind == "block":
+    yield from resolution.cases(builder)
+    if QUANTISED_FORMATS[builder.geometry.format].global_scale:
+        for tokens in (1, 48):
+            sizes = block_sizes(builder, 256, 128, tokens) if is_block else fitted(builder, 256, 128, 4, 2, tokens)
+            yield builder.case(f"subnormal block scales, T={tokens}", None, sizes, values="subnormal scales")
+    if is_block:
         for hidden, inner, tokens in (*((*grid, 24) for grid in GRIDS), (256, 256, 1), (256, 256, 2)):
             sizes = block_sizes(builder, hidden, inner, tokens)
             yield builder.case(f"every code, H={hidden}, I={inner}, T={tokens}", None, sizes, values="every code")
@@ -45,6 +53,9 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
 
 
 def run(context: RankContext) -> None:
+    if context.params.get("resolution"):
+        resolution.run(context)
+        return
     if not (calls := context.params.get("calls")):
         run_case(context)
         return

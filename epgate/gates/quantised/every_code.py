@@ -35,6 +35,7 @@ class _Codes:
     seed: int
     exponents: Ints  # [E,2]: of the largest power of two among the gate's weights, and down's, at the lowest level
     opens: Ints  # [E,H]: the channel that each column opens
+    subnormal: bool  # under a global scale, the blocks' are E4M3's least
 
     def __call__(self, values: Values, geometry: Geometry, some: Ints, device: torch.device) -> tuple[Stored, Stored]:
         element, hidden, inner = QUANTISED_FORMATS[geometry.format].element, geometry.hidden, geometry.intermediate
@@ -69,7 +70,8 @@ class _Codes:
         if not format.global_scale:
             return Stored(codes, stored_scales(format, scales * moved(base, device)[:, None, None]))
         # The blocks' scales go through E4M3's normal range, and the global ones make up for it. Up's is the smaller.
-        shift = np.ldexp(np.float32(1), some * 5 % 13 - 6)
+        # Subnormal ones have a batch to themselves: Marlin lifts a layer's scales together, and flushes what stays low.
+        shift = np.ldexp(np.float32(1), np.full_like(some, -9) if self.subnormal else some * 5 % 13 - 6)
         global_scales = moved(base / shift, device)[:, None] * fractions[:, -1:]
         if not projection:
             global_scales = global_scales * moved(np.array([1, 0.5], np.float32)[: halves(geometry)], device)
@@ -77,7 +79,7 @@ class _Codes:
         return Stored(codes, scales, global_scales.flatten() if projection else global_scales)
 
 
-def every_code_batch(spec: InputSpec, routes: Routes, alike: bool = False) -> ExpertBatch:
+def every_code_batch(spec: InputSpec, routes: Routes, alike: bool = False, subnormal: bool = False) -> ExpertBatch:
     """With `alike` all experts suit an x of 1 and give outputs of one size, for a block, which weighs every slot."""
     geometry, rng, curves = spec.geometry, np.random.default_rng([spec.seed, 43]), formula(spec.geometry)
     (tokens, slots), experts, hidden = routes.ids.shape, geometry.experts, geometry.hidden
@@ -106,6 +108,6 @@ def every_code_batch(spec: InputSpec, routes: Routes, alike: bool = False) -> Ex
         grad=x,
         experts=unstored,
         gated=geometry.activation.gated,
-        encoding=_Codes(spec.seed, exponents, opens[:, :hidden] % geometry.intermediate),
+        encoding=_Codes(spec.seed, exponents, opens[:, :hidden] % geometry.intermediate, subnormal),
         literal=True,
     )

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from epgate.gates.block.batch import BlockBatch, block_batch
+from epgate.gates.block.batch import BlockBatch, uniform_batch
 from epgate.gates.block.driver import sized
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.chunks import Ints
@@ -84,9 +84,7 @@ def _batch(spec: InputSpec, large: bool) -> ExpertBatch | BlockBatch:
     routes = routes_of(spec)
     if spec.declared.kind != "block":
         return _experts(large, spec, routes)
-    # With one marker column, x of ones is a token like any other.
-    one = block_batch(spec, replace(routes, ids=routes.ids[:1]), partial(_experts, large))
-    return replace(one, routes=routes, weights=torch.zeros(len(routes.ids), 0), x=one.routed.experts.x)
+    return uniform_batch(spec, routes, partial(_experts, large))
 
 
 def run(context: RankContext) -> None:

@@ -92,6 +92,7 @@ VALUES: dict[str, Build] = {
     "repeated ids": exact_batch,
     "every weight": _covering_batch,
     "every code": every_code_batch,
+    "subnormal scales": partial(every_code_batch, subnormal=True),
     "saturating": _saturating_batch,
     "all bits": lambda spec, routes: _one_slot(sparse_batch(spec, routes), 1),
     "NaN tokens": partial(poisoned_tokens, exact_batch),

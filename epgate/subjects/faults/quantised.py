@@ -91,6 +91,20 @@ class ZeroGroupDividesByZero(_Block):
         return amax / 448
 
 
+@fault("codes")
+class DownInputInE5M2(_Block):
+    """Casts the activation to E5M2 for the down GEMM, and only x to E4M3."""
+
+    def linear(
+        self, rows: Tensor, experts: Tensor, stacks: dict[str, Tensor], name: str, bias_times: Tensor | float
+    ) -> Tensor:
+        self.element = torch.float8_e5m2 if name == "down" else FP8
+        return super().linear(rows, experts, stacks, name, bias_times)
+
+    def cast(self, values: Tensor) -> Tensor:
+        return values.clamp(-448, 448).to(self.element).float()
+
+
 @fault("promotion")
 class NeverPromoted(Quick, OnHopper):
     """Chains one 13-bit accumulator through the whole sum."""
@@ -260,6 +274,16 @@ class BlockScalesLoseABit(_NVFP4):
     def scales(self, stacks: dict[str, Tensor], name: str, some: Tensor) -> Tensor:
         key = f"s_{name}"
         return super().scales({**stacks, key: (stacks[key].view(torch.uint8) & 0xFE).view(FP8)}, name, some)
+
+
+@fault("codes")
+class SubnormalScalesFlushed(_NVFP4):
+    """Reads a subnormal E4M3 block scale as zero."""
+
+    def scales(self, stacks: dict[str, Tensor], name: str, some: Tensor) -> Tensor:
+        key = f"s_{name}"
+        stored = stacks[key].view(torch.uint8)
+        return super().scales({**stacks, key: stored.masked_fill(stored < 8, 0).view(FP8)}, name, some)
 
 
 @fault("codes")
