@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -79,6 +80,21 @@ def test_only_the_admitted_mode_may_start(project, guard, mode, message):
     assert guard() is None
     with pytest.raises(epgate.NotAdmitted, match=message):
         guard(**mode)
+
+
+def test_unequal_tokens_need_a_pass_under_the_uneven_routing(project, guard):
+    for world in (1, 8):
+        project.measure(world, environment=HERE)
+    even = 'world = [1, 8]\nrouting = ["balanced", "dropped-slots"]'
+    with pytest.raises(epgate.NotAdmitted, match=r"for unequal_tokens=True.*routing uneven"):
+        guard(rule=even, unequal_tokens=True)
+    with pytest.warns(UserWarning, match="no pass under the routing uneven"):
+        guard(rule=even)
+    with warnings.catch_warnings(action="error"):
+        guard(rule=even, unequal_tokens=False)
+        guard(rule=even, unequal_tokens=True, world=1)
+        guard(unequal_tokens=True)
+        guard()
 
 
 def test_an_accepted_limit_still_stops_a_trainer_that_would_pass_it(project, guard):

@@ -52,7 +52,7 @@ def require_admitted(
     options: Mapping[str, Any] | None = None,
     backward: bool = True,
     inactive_slots: bool = True,
-    unequal_tokens: bool = True,
+    unequal_tokens: bool | None = None,
 ) -> None:
     """Raise `NotAdmitted` unless the policy covers this mode and the receipts admit it, for the code as it is here.
 
@@ -67,7 +67,8 @@ def require_admitted(
     group: the expert-parallel process group, from which world, backend and topology are observed. Every rank of it
         must make the call, and all raise if one does. Without a group, give `world` and, on GPUs, `topology`.
     backward, inactive_slots: whether gradients will flow through the subject, and whether any id will be -1.
-    unequal_tokens: whether the ranks may have different numbers of tokens in one call.
+    unequal_tokens: whether the ranks may have different numbers of tokens in one call. True needs a pass under the
+        routing `uneven`. Left out, a subject that declares otherwise is refused, and the lack of that pass warns.
     """
     refusal, cause, cautions = None, None, []
     try:
@@ -126,7 +127,7 @@ class _Intent:
         return f"{self.spec.name} ({', '.join(str(part) for part in parts if part)})"
 
     def check(
-        self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool, unequal_tokens: bool
+        self, policy: PolicyFile, folders: list[Path], backward: bool, inactive_slots: bool, unequal_tokens: bool | None
     ) -> list[str]:
         """Raise `NotAdmitted`, or return what to warn of."""
         listed = [found for rule in _rules_for(self.spec, policy) for found in policy.requirements(rule)]
@@ -161,23 +162,35 @@ class _Intent:
         subject = decision.assessments[0].basis[0].receipt.subject
         if self.tokens is None and (most := subject.limits.get("max_tokens")):
             raise NotAdmitted(f"Not admitted: {self}. It declares max_tokens = {most}, so give `tokens`.")
-        if unequal_tokens and subject.limits.get("unequal_tokens") is False:
+        # The tokens of one process cannot be unequal.
+        may_differ = (unequal_tokens is None or bool(unequal_tokens)) and (here.world or 1) > 1
+        if may_differ and subject.limits.get("unequal_tokens") is False:
             raise NotAdmitted(
                 f"Not admitted: {self} for unequal_tokens=True. It declares unequal_tokens = False, "
                 "so give that too, if every rank has the same number of tokens in every call."
             )
         possible = judging.catalogue(requirements[0])(subject)
+
+        def lacks(part: str, value: str) -> bool:
+            applies, shown = (any(getattr(mode, part) == value for mode in modes) for modes in (possible, passed))
+            return applies and not shown
+
         for wanted, argument, part, value in (
             (True, "the forward pass", "direction", "forward"),
             (backward, "backward=True", "direction", "backward"),
             (inactive_slots, "inactive_slots=True", "routing", "dropped-slots"),
+            (may_differ and unequal_tokens, "unequal_tokens=True", "routing", "uneven"),
         ):
-            applies, shown = (any(getattr(mode, part) == value for mode in modes) for modes in (possible, passed))
-            if wanted and applies and not shown:
+            if wanted and lacks(part, value):
                 raise NotAdmitted(f"Not admitted: {self} for {argument}. The policy admits no mode of {part} {value}.")
         doubts = sorted({f"{doubt}." for found in assessments for item in found.basis for doubt in item.doubts})
         waivers = dict.fromkeys(failure.waiver for found in assessments for failure in found.waived)
         doubts += [one_line(f"Admitted with a waived failure: {describe_waiver(one)}") for one in waivers if one]
+        if may_differ and lacks("routing", "uneven"):
+            doubts.append(
+                f"{self.spec.name} is admitted with no pass under the routing uneven. Require that in the policy, "
+                "or give unequal_tokens=False if every rank has the same number of tokens in every call."
+            )
         if self.tokens is not None:
             return doubts
         sizes = " and at ".join(dict.fromkeys(describe_size(item.basis[0].receipt) for item in assessments))
