@@ -28,8 +28,29 @@ def commands(said):
 def test_no_receipts_are_not_measured_and_a_missing_folder_is_bad_usage(project):
     said = project.verify()
     assert said.code == 3
-    assert "run --subject mine.py:Mine --world 8 --out receipts --key ci.key" in said.text
     assert project.call(verify, [project.folder / "nowhere"], project.policy()).code == 2
+
+
+def test_one_command_leads_and_measures_all_that_is_missing(project):
+    whole = "epgate run --policy policy.toml --out receipts --key ci.key"
+    rule = 'world = [8, 16]\ndevice = ["cpu", "cuda"]'
+    lines = project.verify(rule).text.splitlines()
+    assert [line.strip() for line in lines if "epgate run" in line] == [whole] == [lines[2].strip()]
+    assert project.verify(rule, as_markdown=True).text.count("epgate run") == 1
+    assert project.verify(rule, as_json=True).json["command"] == whole
+    assert "--policy policy.toml --root . --out" in project.verify(root=project.folder).text
+    assert "with a GPU for each rank" in project.verify('device = "cuda"\ntopology = "gpu-per-rank"').text
+    project.measure()
+    assert "epgate run" not in project.verify().text
+
+
+def test_what_a_run_of_the_policy_would_not_measure_has_its_own_command(project):
+    own = "run --subject mine.py:Mine --world 8 --out receipts --key ci.key"
+    (other := project.folder / "other").mkdir()
+    for said in (project.verify("world = 8\nnodes = 2"), project.call(verify, [project.out, other], project.policy())):
+        assert own in said.text and "--policy" not in said.text
+    said = project.verify('world = 8\nnodes = 2\n[[require]]\nsubject = "mine.py:Mine"\nworld = 4')
+    assert own in said.text and "run --policy" in said.text and "--world 4" not in said.text
 
 
 def test_the_suggested_command_names_a_trusted_key_or_cannot_run(project, monkeypatch):
@@ -232,7 +253,7 @@ def test_a_failure_outside_the_required_modes_is_noted_unless_it_is_outside_any_
 
 def test_a_gate_that_runs_on_the_cpu_only_by_name_is_required_only_by_name(project):
     project.measure()
-    said = project.verify('world = 8\ngates = "large-offsets"')
+    said = project.verify('world = 8\ngates = "large-offsets"', as_json=True)
     assert (project.verify().code, said.code, "--gate large-offsets" in said.text) == (0, 3, True)
     project.measure(change={("delivery", "balanced"): FAIL | {"gate": "large-offsets"}})
     assert [project.verify(f"world = 8\n{rule}").code for rule in ("", 'gates = "rerun"')] == [1, 0]

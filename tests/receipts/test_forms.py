@@ -32,7 +32,7 @@ def test_the_models_form_satisfies_it_and_no_other_name(project):
     assert project.verify(RULE).code == 0
     assert project.verify(RULE + 'activation = "swiglu-clamp"').code == 0
     assert project.verify('gates = "forward"\nactivation = "swiglu-clamp"').code == 0
-    said = project.verify(RULE + 'activation = "swiglu"')
+    said = project.verify(RULE + 'activation = "swiglu"', as_json=True)
     assert said.code != 0
     assert "--activation swiglu" in said.text
 
@@ -52,7 +52,7 @@ def test_forms_do_not_add_up(project):
 def test_any_format_will_do_unless_one_is_named(project):
     measured(project, form=CLAMPED)
     assert project.verify(RULE + 'format = "bf16"').code == 0
-    said = project.verify(RULE + 'format = "mxfp4-fp8"')
+    said = project.verify(RULE + 'format = "mxfp4-fp8"', as_json=True)
     assert said.code != 0
     assert "--format mxfp4-fp8" in said.text
     assert "did you mean 'bf16'" in project.verify(RULE + 'format = "bf-16"').text

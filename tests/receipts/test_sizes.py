@@ -34,7 +34,7 @@ def test_a_share_counts_for_that_share_and_never_for_the_whole_model(project, an
     assert project.verify(RULE + "share = 8").code == 0
     assert project.verify('gates = "forward"\nshare = 8').code == 0
     for rule, words in ((RULE, "--share 1 "), (RULE + "share = 4", "--share 4 "), (RULE + "share = 1", "--share 1 ")):
-        said = project.verify(rule)
+        said = project.verify(rule, as_json=True)
         assert (said.code, f"--model deepseek-v3 {words}" in said.text) == (3, True)
     assert project.verify('gates = "forward"\nshare = 4').code == 3
 
@@ -90,7 +90,7 @@ def test_every_note_of_format_1_that_tells_of_a_smaller_size_is_heeded(project, 
 def test_each_number_of_tokens_in_a_list_is_required(project):
     rule = "world = 8\ntokens = [24, 4096]"
     project.measure(environment=HERE)
-    said = project.verify(rule)
+    said = project.verify(rule, as_json=True)
     assert (said.code, "--tokens 4096" in said.text) == (3, True)
     guard(project, rule, geometry=SMALL)
     project.measure(environment=HERE, setting={"geometry": SMALL | {"max_tokens": 4096}})

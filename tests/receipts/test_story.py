@@ -52,7 +52,8 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
 
     def start_trainer(world):
         sizes = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
-        mode = {"device": "cpu", "world": world, "geometry": sizes, "backward": False, "inactive_slots": False}
+        mode = {"device": "cpu", "world": world, "geometry": sizes}
+        mode |= dict.fromkeys(("backward", "inactive_slots", "unequal_tokens"), False)
         epgate.require_admitted("my transport.py:Mine", policy="policy.toml", receipts="receipts", **mode)
 
     subject = tmp_path / "my transport.py"
@@ -71,6 +72,7 @@ def test_measure_admit_widen_measure_admit_edit_deny(tmp_path, repository, monke
     with pytest.raises(epgate.NotAdmitted, match="--world 4"):
         start_trainer(4)
     (printed,) = [line for line in text.splitlines() if "epgate run" in line]
+    assert "--policy policy.toml" in printed
     code, text = command(*shlex.split(printed)[1:])
     assert code == 0, text
     assert verify([2, 4])[0] == 0

@@ -71,7 +71,9 @@ class PolicyRun:
                     files = self._read()
                     decision = judging.decide(self._policy, files, self._root)
                     say(self._console, "")
-                Ruling(decision, self._remedies.commands, len(files.opened)).show(self._console)
+                # What a finished run left unmeasured, another would leave too.
+                again = self._remedies.policy_run if interrupts.received else lambda: None
+                Ruling(decision, self._remedies.commands, len(files.opened), again).show(self._console)
                 report = self._report(decision, interrupts.received)
                 code = Exit(report.exit_code)
                 if junit:

@@ -1,4 +1,4 @@
-"""The command that measures a missing mode."""
+"""The commands that measure missing modes."""
 
 import functools
 import shlex
@@ -25,6 +25,13 @@ class Remedies:
     root: Path | None = None
     subject: SubjectSpec | None = None  # in place of the policy's
     key: str | None = None  # one that the policy is known to trust
+
+    def policy_run(self) -> str | None:
+        """`run --policy`, if it would read the same receipts: it has one folder, and knows of no other's gaps."""
+        if len(self.receipts) > 1 or self.receipts[0].is_file():
+            return None
+        root = ["--root", from_here(self.root.resolve())] if self.root else []
+        return command_line(["run", "--policy", from_here(self.policy.path), *root, *as_words(self._files)])
 
     def commands(self, assessment: Assessment) -> dict[Gap, str]:
         """One command for all the gaps of a world, in the setting that they must add up with."""

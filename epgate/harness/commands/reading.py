@@ -52,7 +52,8 @@ class Reader:
             if self._root:
                 raise
             return None, str(error)
-        return standing, Ruling(standing.decision, Remedies(self._policy, paths, self._root).commands, len(opened))
+        remedies = Remedies(self._policy, paths, self._root)
+        return standing, Ruling(standing.decision, remedies.commands, len(opened), remedies.policy_run)
 
 
 @dataclass(frozen=True)

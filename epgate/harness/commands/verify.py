@@ -36,7 +36,8 @@ def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool,
     rules = read_policy(policy)
     receipt_files = read_receipts(receipts, list(rules.trusted.values()), lean=True)
     decision = decide(rules, receipt_files, root)
-    ruling = Ruling(decision, Remedies(rules, receipts, root).commands, len(receipt_files.opened))
+    remedies = Remedies(rules, receipts, root)
+    ruling = Ruling(decision, remedies.commands, len(receipt_files.opened), remedies.policy_run)
     if as_json:
         typer.echo(json.dumps(ruling.as_json(), indent=2))
     elif as_markdown:

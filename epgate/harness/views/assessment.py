@@ -1,6 +1,6 @@
 """What the evidence says of one requirement, in lines of text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from epgate.harness.views.modes import by_fault, grouped
 from epgate.harness.views.text import count, listed, one_line, quoted
@@ -9,9 +9,10 @@ from epgate.receipts.decision import Assessment, FailedResult, Gap
 from epgate.receipts.requirement import Requirement
 
 _PAST = "not admitted past its declared "
+Commands = Mapping[Gap, str | None]  # None: the command for the whole policy, which is printed once, measures it
 
 
-def findings(assessment: Assessment, commands: dict[Gap, str], messages: bool = True) -> Iterator[str]:
+def findings(assessment: Assessment, commands: Commands, messages: bool = True) -> Iterator[str]:
     """What passed, and all that stands in the way. `messages` quotes each fault's, once."""
     if assessment.passed:
         setting = describe_setting(assessment.basis[0].receipt)
@@ -54,8 +55,8 @@ def _failed_modes(failures: Sequence[FailedResult]) -> str:
     return f"world{'s' * (len(worlds) > 1)} {listed(worlds)}, {failures[0].result.gate}: {routings}"
 
 
-def _gaps(assessment: Assessment, commands: dict[Gap, str]) -> Iterator[str]:
-    steps: dict[str, dict[tuple[int | None, str], dict[str, list[str]]]] = {}
+def _gaps(assessment: Assessment, commands: Commands) -> Iterator[str]:
+    steps: dict[str | None, dict[tuple[int | None, str], dict[str, list[str]]]] = {}
     for gap, command in commands.items():
         gates = steps.setdefault(command, {}).setdefault((gap.world, gap.why), {})
         if gap.mode:
@@ -67,8 +68,12 @@ def _gaps(assessment: Assessment, commands: dict[Gap, str]) -> Iterator[str]:
             if rest:
                 yield quoted(rest, "    ")
             yield from _modes(gates) if gates else ["    every required mode"]
-        yield one_line(f"  To measure it{_where(assessment.requirement)}:")
-        yield one_line(f"    {command}")
+        where = _where(assessment.requirement)
+        if command:
+            yield one_line(f"  To measure it{where}:")
+            yield one_line(f"    {command}")
+        elif where:
+            yield f"  To measure it{where}, use the command for the whole policy."
 
 
 def unbound(assessment: Assessment) -> dict[str, list[str]]:
@@ -97,10 +102,18 @@ def warnings(assessment: Assessment) -> Iterator[str]:
 
 def _where(requirement: Requirement) -> str:
     """What the command cannot say of itself: on one machine it would measure another setting."""
-    nodes = requirement.rule.nodes
-    if (nodes or 1) > 1 or requirement.topology == "multi-node":
-        return f", under torchrun on {nodes or 'several'} nodes"
+    if _on_several_nodes(requirement):
+        return f", under torchrun on {requirement.rule.nodes or 'several'} nodes"
     return ", with a GPU for each rank" if requirement.topology == "gpu-per-rank" else ""
+
+
+def _on_several_nodes(requirement: Requirement) -> bool:
+    return (requirement.rule.nodes or 1) > 1 or requirement.topology == "multi-node"
+
+
+def needs_own_command(assessment: Assessment, gap: Gap) -> bool:
+    """`run --policy` cannot find a capture's files, nor launch itself on other nodes."""
+    return bool(gap.setting and gap.setting.capture) or _on_several_nodes(assessment.requirement)
 
 
 def _modes(gates: dict[str, list[str]]) -> Iterator[str]:

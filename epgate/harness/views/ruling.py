@@ -3,12 +3,23 @@
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rich.console import Console
 
 from epgate.harness.views import markdown
-from epgate.harness.views.assessment import findings, routing_name, small_print, title, unbound, variables, warnings
+from epgate.harness.views.assessment import (
+    Commands,
+    findings,
+    needs_own_command,
+    routing_name,
+    small_print,
+    title,
+    unbound,
+    variables,
+    warnings,
+)
 from epgate.harness.views.document import Banner, Block, Code, Fold, Item, Line, Tag
 from epgate.harness.views.modes import grouped
 from epgate.harness.views.text import COLOURS, SCREEN, count, for_log, listed, one_line, say
@@ -18,6 +29,7 @@ from epgate.receipts.policy import Waiver
 from epgate.receipts.schema import Verdict
 
 _WORDS: dict[Verdict, str] = {"failed": "FAILED", "not_measured": "MISSING", "passed": "OK"}
+_TO_MEASURE = "To measure what is missing"
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,13 @@ class Ruling:
     # The command that measures each of an assessment's gaps.
     commands: Callable[[Assessment], dict[Gap, str]]
     receipts: int
+    # Gives the one command that measures all that the policy lacks, where there is one.
+    policy_run: Callable[[], str | None] = lambda: None
+
+    @cached_property
+    def remedy(self) -> str | None:
+        gaps = ((assessment, gap) for assessment in self.decision.assessments for gap in assessment.gaps)
+        return None if all(needs_own_command(*gap) for gap in gaps) else self.policy_run()
 
     @property
     def headline(self) -> str:
@@ -44,13 +63,15 @@ class Ruling:
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each with its style."""
         yield self.headline, f"bold {COLOURS[self.decision.verdict]}"
+        if self.remedy:
+            yield from ((line, "") for line in (f"{_TO_MEASURE}:", one_line(f"  {self.remedy}")))
         for files, reason in self._rejected():
             yield one_line(f"REJECTED {files}: {reason}"), COLOURS["failed"]
         notes = [list(small_print(one)) for one in self._worst_first() if one.verdict == "passed"]
         shared = [line for line in notes[0] if all(line in own for own in notes)] if len(notes) > 1 else []
         for assessment in self._worst_first():
             yield one_line(f"{_WORDS[assessment.verdict]} {title(assessment)}"), COLOURS[assessment.verdict]
-            yield from ((line, "") for line in findings(assessment, self.commands(assessment)))
+            yield from ((line, "") for line in findings(assessment, self._own_commands(assessment)))
             own = (line for line in small_print(assessment) if assessment.verdict != "passed" or line not in shared)
             yield from ((line, "dim") for line in own)
         if shared:
@@ -82,9 +103,11 @@ class Ruling:
 
     def requirement_blocks(self, messages: bool) -> Iterator[Block]:
         notes = []
+        if self.remedy:
+            yield Item(["Not every required mode is measured."], command=(_TO_MEASURE, self.remedy))
         for assessment in self._worst_first():
             line: Line = [Tag(_WORDS[assessment.verdict], assessment.verdict), " ", Code(title(assessment))]
-            found = list(findings(assessment, self.commands(assessment), messages))
+            found = list(findings(assessment, self._own_commands(assessment), messages))
             if assessment.verdict == "passed" and len(found) == 1 and not assessment.waived:
                 yield Item([*line, f": {count(len(assessment.passed), 'mode')} passed"])
             else:
@@ -102,6 +125,7 @@ class Ruling:
             "admitted": self.decision.admitted,
             "verdict": self.decision.verdict,
             "receipts": self.receipts,
+            "command": self.remedy,
             "requirements": [self._json(assessment) for assessment in self.decision.assessments],
             "rejected": [{"file": file, "reason": reason} for file, reason in self.decision.rejected],
             "waivers": [{**waiver.model_dump(mode="json"), "state": state} for waiver, state in self.decision.waivers],
@@ -134,6 +158,10 @@ class Ruling:
             "warnings": list(warnings(assessment)),
             "evidence": [item.source for item in assessment.basis],
         }
+
+    def _own_commands(self, assessment: Assessment) -> Commands:
+        found = self.commands(assessment).items()
+        return {gap: None if self.remedy and not needs_own_command(assessment, gap) else own for gap, own in found}
 
     def _worst_first(self) -> list[Assessment]:
         return sorted(self.decision.assessments, key=lambda assessment: list(_WORDS).index(assessment.verdict))
