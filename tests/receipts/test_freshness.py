@@ -1,6 +1,8 @@
 """What makes a traced subject stale, and what must not. The ranks here are plain processes without torch."""
 
+import importlib
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import pytest
 from epgate.harness.provenance import digests, naming
 from epgate.harness.provenance.code import CodeChanged
 from epgate.harness.provenance.events import LeftOut
+from epgate.harness.provenance.libraries import tree_digest
 
 needs_cc = pytest.mark.skipif(shutil.which("cc") is None or sys.platform != "linux", reason="needs cc on Linux")
 READS_IN_C = """#include <stdio.h>
@@ -288,3 +291,30 @@ def test_a_file_that_was_only_just_written_gets_no_kept_digest(tmp_path, monkeyp
     (big := tmp_path / "big.so").write_bytes(b"1" * (5 << 20))
     digests.sha256_if_there(big)
     assert digests.remembered("file", [big], lambda: "computed again") == "computed again"
+
+
+@pytest.mark.parametrize("mode", ["TIMESTAMP", "UNCHECKED_HASH"])
+def test_a_librarys_old_bytecode_is_neither_measured_nor_admitted(measure, write, tmp_path, monkeypatch, mode):
+    install(write, "site-packages", "fast", {"fast.py": "A = abs(1)"})
+    monkeypatch.syspath_prepend(site := tmp_path / "site-packages")
+    os.utime(source := site / "fast.py", (9.1, 9.1))
+    cached = py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode[mode])
+    source.write_text("A = abs(2)")
+    for path, date in ((cached, 9.2), (source, 9.3)):
+        os.utime(path, (date, date))
+    measured = measure("assert fast.A == 2", "import fast", path=[site])
+    monkeypatch.setattr("epgate.harness.provenance.loaded._written_since_start", lambda path: False)
+    try:
+        assert importlib.import_module("fast").A == 1
+        assert "the cached bytecode of fast is out of date" in measured.refusal()
+        os.unlink(cached)
+        assert (importlib.reload(sys.modules["fast"]).A, measured.refusal()) == (2, None)
+    finally:
+        del sys.modules["fast"]
+
+
+def test_bytecode_that_another_rank_is_writing_is_no_part_of_a_library(write, tmp_path):
+    write({"fast/__init__.py": ""})
+    before = tree_digest(tmp_path / "fast")
+    write({"fast/__pycache__/__init__.cpython-311.pyc.139872": ""})
+    assert tree_digest(tmp_path / "fast") == before

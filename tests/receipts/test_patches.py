@@ -215,3 +215,8 @@ def kernel(): ..."""
     measured = measure("kernel.cache[24] = 64", top)
     assert measured.unbound(LeftOut.AUTOTUNED) == ("kernel",)
     assert [name for values in measured.code.values for name, _ in values.digests] == ["kernel"]
+
+
+def test_a_counter_is_seen_to_change_however_long_a_look_at_the_module_takes(measure):
+    measured = measure("alias = CALLS; alias.append(1)", "TABLE, CALLS = list(range(19_000)), []")
+    assert measured.unbound(LeftOut.VALUES) == ("CALLS",)

@@ -147,7 +147,8 @@ def _loose(path: Path) -> Installation:
 
 def _walk(path: Path, site: Path) -> Iterator[str]:
     for file in path.rglob("*") if path.is_dir() else [path]:
-        if file.is_file() and file.suffix != ".pyc":
+        # Python writes a .pyc under another name first, while other ranks may be looking.
+        if file.is_file() and file.suffix != ".pyc" and file.parent.name != "__pycache__":
             yield file.relative_to(site).as_posix()
 
 

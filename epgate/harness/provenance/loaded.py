@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from epgate.harness.provenance import bytecode
 from epgate.harness.provenance.changed_values import changes
 from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.libraries import Installation
@@ -189,12 +190,14 @@ class LoadedCode:
 
 
 def library_difference(library: Installation) -> str | None:
-    """What this process loaded of a library that has been installed again since."""
+    """How what this process loaded of a library differs from its files, as when it was installed again since."""
     paths = {os.path.join(library.site, name) for name in library.files}
     objects = {os.path.realpath(path) for path in paths if ".so" in os.path.basename(path)}
     if objects & replaced_objects():
         return f"{library.name} was installed again after this process loaded it"
     for namespace in _modules_of(library):
+        if bytecode.was_overtaken(namespace["__file__"]):
+            return f"the cached bytecode of {namespace.get('__name__')} is out of date; delete its __pycache__"
         if _written_since_start(namespace["__file__"]):
             source = ModuleSource(namespace["__file__"])
             for what in source.differences(namespace, rebound_names([source.tree]), paths, thorough=False):

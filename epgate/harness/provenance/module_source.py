@@ -6,8 +6,6 @@ module's statements left behind.
 
 import ast
 import importlib.util
-import marshal
-import os
 import sys
 import warnings
 from collections import Counter
@@ -17,6 +15,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from epgate.harness.provenance import bytecode
 from epgate.harness.provenance.places import home
 from epgate.harness.provenance.values import own_attributes
 
@@ -62,7 +61,7 @@ class ModuleSource:
         """
         # An import hook, such as pytest's, may have rewritten the bytecode.
         if type(namespace.get("__loader__")) in (SourceFileLoader, type(None)):
-            if self._cached_differs():
+            if bytecode.is_out_of_date(self._path):
                 yield "its cached bytecode is out of date"
             codes: dict[str, list[CodeType]] = {}
             for code in _nested(self._code):
@@ -72,15 +71,6 @@ class ModuleSource:
                 if code.co_filename == namespace["__file__"] and code not in codes.get(code.co_qualname, ()):
                     yield code.co_qualname
         yield from _Statements(namespace, rebound, trusted, thorough, subject).differences(self.tree.body)
-
-    def _cached_differs(self) -> bool:
-        """Python takes a .pyc as fresh after an edit of the same size in the same second."""
-        try:
-            cached, status = Path(importlib.util.cache_from_source(self._path)).read_bytes(), os.stat(self._path)
-            stamp = b"".join((n & 0xFFFFFFFF).to_bytes(4, "little") for n in (0, int(status.st_mtime), status.st_size))
-            return cached[:16] == importlib.util.MAGIC_NUMBER + stamp and marshal.loads(cached[16:]) != self._code
-        except (OSError, ValueError, EOFError, NotImplementedError):
-            return False
 
 
 def rebound_names(trees: Iterable[ast.AST]) -> set[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from epgate.harness.provenance import sources
+from epgate.harness.provenance import bytecode, sources
 from epgate.harness.provenance.attribution import LOADER, Attribution
 from epgate.harness.provenance.events import Journal, Mark
 from epgate.harness.provenance.file_tracer import FileTracer
@@ -80,6 +80,8 @@ class ModuleTracer:
                     if asker == LOADER or self._who.is_bound(asker):
                         self._files.installed(path, name)
                         self._begun.add(name)
+                        if bytecode.was_overtaken(path):
+                            return loader.source_to_code(loader.get_data(path), path)
                 if home(path) != "local":
                     return inherited(loader, name)
                 # From the source, always: a .pyc is taken as fresh after an edit of the same size in the same second.

@@ -22,6 +22,7 @@ class ValueTracer:
         self._watched: dict[str, tuple[str, dict[str, Any]]] = {}  # by path: the module's name and namespace
         self._known = (0, 0, 0)
         self._next_look = 0.0
+        self._owed = 0  # looks that are taken whatever they cost
 
     def note_values(self) -> None:
         """Looks again and again, since only what never changed in a run can be required of a trainer."""
@@ -29,9 +30,11 @@ class ValueTracer:
         if known != self._known:
             self._known, before = known, len(self._watched)
             self._watch()
-            self._next_look *= len(self._watched) == before
-        if time.monotonic() < self._next_look:
+            if len(self._watched) > before:
+                self._owed = 2  # as it was imported, and after it has run
+        if not self._owed and time.monotonic() < self._next_look:
             return
+        self._owed = max(self._owed - 1, 0)
         began = time.thread_time()
         for path, (name, namespace) in self._watched.items():
             self._journal.note("values", path, name, json.dumps(values.digests(namespace), sort_keys=True))
