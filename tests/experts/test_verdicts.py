@@ -46,7 +46,7 @@ class NarrowLimits(Careful):
     @torch.no_grad()
     def compute(self, x, ids, weights, w_gate_up, w_down):
         out, mask = torch.zeros_like(x), one_hot(ids[:40, :4], len(w_down))
-        for expert in ids.unique():
+        for expert in ids.unique().tolist():
             token, slot = mask[:, :, expert].nonzero(as_tuple=True)
             gate, up = (x[token] @ w_gate_up[expert].T).chunk(2, dim=1)
             out.index_add_(0, token, (silu(gate) * up) @ w_down[expert].T * weights[token, slot, None].bfloat16())

@@ -1,6 +1,7 @@
 import base64
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -53,6 +54,16 @@ def project(tmp_path):
     yield (project := Project(tmp_path))
     for process in project.started:  # a failed test's run would slow all that follow
         process.terminate()
+
+
+@pytest.fixture
+def torchrun():
+    """Its first words, with a port that is kept from the other tests' ranks. Its store may still listen there."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address, port = holder.getsockname()
+        yield ["-m", "torch.distributed.run", "--master-addr", address, "--master-port", str(port)]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import socket
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -146,18 +145,8 @@ def test_fail_fast_stops_at_a_failure_but_not_at_a_waived_one(project, here):
 
 
 @pytest.mark.slow
-def test_under_torchrun_it_measures_the_launched_world_and_then_lets_every_process_go(project):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = str(server.getsockname()[1])
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-        "--nproc-per-node=2",
-    ]
+def test_under_torchrun_it_measures_the_launched_world_and_then_lets_every_process_go(project, torchrun):
+    launcher = [*torchrun, "--nproc-per-node=2"]
     require(project, 'world = 2\ngates = "delivery"\nrouting = "balanced"')
     for _ in range(2):
         code, text = project(*RUN, launcher=launcher)

@@ -3,14 +3,12 @@
 import contextlib
 import shutil
 import signal
-import socket
 from pathlib import Path
 
 import psutil
 import pytest
 
 CASES = ["--gate", "delivery", "--routing", "idle-rank", "--routing", "uneven", "--shrink", 0]
-TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 WORDS = {
     "Hangs": "rank 1 hung",
     "Raises": "rank 1 raised in dispatch",
@@ -30,15 +28,16 @@ def subjects(*names):
     return [word for name in names for word in ("--subject", f"unruly.py:{name}")]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def survivors(project):
     pids = [int(path.name) for path in (project.folder / "pids").iterdir()]
     assert pids
-    return [pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE]
+    return list(filter(is_alive, pids))
 
 
 def check_receipts(project, names):
@@ -66,17 +65,17 @@ def test_a_receipt_says_when_its_last_case_left_no_ranks_to_tear_down(project):
 
 
 @pytest.mark.slow
-def test_the_same_under_torchrun(project):
+def test_the_same_under_torchrun(project, torchrun):
     names = ["Hangs", "Killed", "ExitsZero"]
-    launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2"]
+    launcher = [*torchrun, "--nproc-per-node", "2"]
     code, text = project("run", *subjects(*names), "--timeout", 8, *CASES, launcher=launcher)
     assert code != 0, text
     check_receipts(project, names)
 
 
 @pytest.mark.slow
-def test_two_agents_write_one_set_of_receipts(project):
-    launcher = [*TORCHRUN, "--master-port", free_port(), "--nnodes", "2", "--nproc-per-node", "1", "--node-rank"]
+def test_two_agents_write_one_set_of_receipts(project, torchrun):
+    launcher = [*torchrun, "--nnodes", "2", "--nproc-per-node", "1", "--node-rank"]
     agents = [project.start("run", "--subject", "all-to-all", *CASES, launcher=[*launcher, node]) for node in "01"]
     (first, text), (second, quiet) = map(project.finish, agents)
     assert (first, second) == (0, 0), text + quiet
@@ -118,7 +117,7 @@ def test_an_interrupt_ends_both_hosts_of_the_default_run(project):
     running.send_signal(signal.SIGTERM)
     code, text = project.finish(running)
     assert code == 3 and "interrupted" in text
-    assert not [process for process in started if process.is_running()]
+    assert not [process for process in started if is_alive(process.pid)]
     assert not all(receipt.complete for receipt in project.receipts())
 
 
@@ -143,20 +142,20 @@ def test_an_error_whose_text_is_no_unicode_is_reported_and_saved(project):
     assert r"caf\udc80" in project.receipts()[0].results[0].reason
 
 
-@pytest.mark.parametrize("seconds, allowance, code, words", [(12, 900, 0, "PASSED"), (3600, 1, 3, "--compile-timeout")])
+@pytest.mark.parametrize("seconds, allowance, code, words", [(7, 900, 0, "PASSED"), (3600, 1, 3, "--compile-timeout")])
 @pytest.mark.slow
 def test_compiling_has_an_allowance_of_its_own(project, seconds, allowance, code, words):
     (project.folder / "nvcc").write_text(f"#!/bin/sh\nsleep {seconds}\n")
     (project.folder / "nvcc").chmod(0o755)
     one_mode = ["--world", 1, "--gate", "delivery", "--routing", "all-empty"]
-    found, text = project("run", *subjects("Compiles"), *one_mode, "--timeout", 6, "--compile-timeout", allowance)
+    found, text = project("run", *subjects("Compiles"), *one_mode, "--timeout", 4, "--compile-timeout", allowance)
     assert found == code and words in text, text
 
 
 @pytest.mark.parametrize("command, code, words", [("plan", 0, "world 2: "), ("selftest", 1, "without torchrun")])
 @pytest.mark.slow
-def test_other_commands_do_not_wait_for_the_launched_processes(project, command, code, words):
-    launcher = [*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", "2"]
+def test_other_commands_do_not_wait_for_the_launched_processes(project, torchrun, command, code, words):
+    launcher = [*torchrun, "--nproc-per-node", "2"]
     options = ["--subject", "all-to-all", "--gate", "delivery"] if command == "plan" else []
     found, text = project(command, *options, launcher=launcher)
     assert found == code and words in text, text

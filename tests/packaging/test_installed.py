@@ -44,9 +44,8 @@ def succeed(*command, cwd=None):
 
 
 def files_of(folder):
-    return {
-        p.relative_to(folder).as_posix() for p in (folder / "epgate").rglob("*") if p.is_file() and p.suffix != ".pyc"
-    }
+    paths = (path for path in (folder / "epgate").rglob("*") if path.parent.name != "__pycache__")
+    return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
 @pytest.fixture(scope="module")

@@ -126,6 +126,9 @@ class Team:
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", target, *flags], input=source.encode(), check=True)
 
     def python(self, *words, path=(), **variables):
+        # Python takes a .pyc as fresh after an edit of the same size in the same second, which tests make.
+        for cache in list(self.top.rglob("__pycache__")):
+            shutil.rmtree(cache)
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "EPGATE_"))}
         entries = os.pathsep.join(map(str, [self.repository, *path, *self.path, self.site]))
         environment |= {"HOME": str(self.home), "PYTHONPATH": entries, "COLUMNS": "200", **variables}
@@ -164,13 +167,15 @@ class Team:
 
     @contextlib.contextmanager
     def changed(self, files):
-        before = {self.folder / name: (self.folder / name).read_bytes() for name in files}
+        """Afterwards they have their old dates too, so that no later test builds anything again."""
+        before = [(path, path.read_bytes(), path.stat()) for path in (self.folder / name for name in files)]
         self.write(files)
         try:
             yield
         finally:
-            for path, content in before.items():
+            for path, content, status in before:
                 path.write_bytes(content)
+                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def refuses(self, code, why):
         return code == 3 and why in self.said
@@ -279,9 +284,9 @@ def test_another_checkout_on_a_machine_with_no_libraries_verifies_and_says_what_
 
 
 def test_a_build_that_is_up_to_date_still_binds_its_header(measured, tmp_path):
-    for path in (measured.folder / "inc/k.h", measured.folder / "src/k.c"):
-        os.utime(path, (0, 0))
+    objects = {path: path.stat().st_mtime_ns for path in measured.top.rglob("*.o")}
     measured.run("--out=warm", EPGATE_CACHE=str(tmp_path))
+    assert objects and all(path.stat().st_mtime_ns == built for path, built in objects.items())
     with measured.changed({"inc/k.h": "#define N 2\n"}):
         assert measured.refuses(measured.verify("warm"), "inc/k.h has changed"), measured.said
 

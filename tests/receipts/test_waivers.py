@@ -1,19 +1,22 @@
 """A waiver excuses a measured failure, and nothing else."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
 import epgate
 from epgate.harness.provenance.digests import sha256_of
+from epgate.receipts.policy import Waiver
+from epgate.receipts.waivers import holds
 
 FAIL = {"verdict": "failed", "reason": "token 3 is wrong"}
 KNOWN = {("gradients", "all-empty"): FAIL}
 SIZES = {"hidden": 128, "experts": 64, "top_k": 8, "intermediate": 32, "max_tokens": 24}
+TODAY = datetime.now(UTC).date()  # by the time that a test runs, it may be tomorrow
 
 
 def day(ahead):
-    return (datetime.now(UTC) + timedelta(days=ahead)).date()
+    return TODAY + timedelta(days=ahead)
 
 
 def waiver(**changes):
@@ -45,7 +48,6 @@ def test_a_waived_failure_admits_and_is_always_shown(project, form):
         ({"routing": None}, 0, "used"),
         ({"routing": '"all-empty"', "until": f'"{day(1)}"'}, 0, "used"),
         ({"subject": '"./mine.py:Mine"'}, 0, "used"),
-        ({"until": day(0)}, 0, "used"),
         ({"until": day(-1)}, 1, "expired"),
         ({"routing": '"skewed"'}, 1, "unused"),
         ({"gate": '"delivery"'}, 1, "unused"),
@@ -58,6 +60,12 @@ def test_a_waiver_covers_only_what_it_names(project, changes, code, state):
     said = verify(project, waiver(**changes))
     assert (said.code, states(project, waiver(**changes))) == (code, [state])
     assert state == "used" or state in said.text.lower()
+
+
+def test_a_waiver_holds_to_the_end_of_its_day_in_utc():
+    one = Waiver(subject="mine.py:Mine", gate="gradients", reason="known", until=date(2027, 3, 1))
+    times = ("2027-03-01T23:59:59Z", "2027-03-02T08:00+09:00", "2027-03-02T00:00Z", "2027-03-01T20:00-08:00")
+    assert [holds(one, datetime.fromisoformat(time)) for time in times] == [True, True, False, False]
 
 
 def test_a_renewed_waiver_outlasts_the_old_one_and_another_failure_still_denies(project):
