@@ -59,7 +59,8 @@ def world_dependent(receipts: Iterable[Receipt]) -> Iterator[tuple[Receipt, Resu
         setting, code, software = receipt.setting, receipt.subject.code, receipt.environment
         options = repr(sorted(receipt.subject.options.items()))
         builds = tuple(library.build for library in code.libraries)
-        version = (code.files[0].sha256, code.entry, builds, options, receipt.suite)
+        form = setting.geometry.form, setting.geometry.format  # a case's name holds only its sizes
+        version = (code.files[0].sha256, code.entry, builds, options, form, receipt.suite)
         alike = (version, receipt.seed, setting.device, setting.gpu, setting.backend, software.torch, software.platform)
         for result in receipt.results:
             for case, digest in result.invariants.items():

@@ -98,9 +98,9 @@ class Requirement:
             ("device", self.device, setting.device),
             (f"{part}geometry (H, E, K, I)", None if failing and self.shape == whole else self.shape, ran),
             ("tokens", None if failing and self.fails_at_any_tokens else self.tokens, setting.geometry.max_tokens),
-            ("GPU", self.gpu, setting.gpu),
-            ("wire", rule.wire, setting.wire),
         ]
+        if subject.kind or not failing:  # one that crashed on import told of neither, and fails with any
+            pins += [("GPU", self.gpu, setting.gpu), ("wire", rule.wire, setting.wire)]
         if links:
             pins += [
                 ("topology", self.topology, setting.topology),

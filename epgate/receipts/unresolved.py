@@ -14,7 +14,9 @@ from epgate.receipts.failures import failures_in, in_a_gate
 from epgate.receipts.options import same_options
 from epgate.receipts.required import Catalogue
 from epgate.receipts.requirement import Evidence, Requirement, routing_of
-from epgate.receipts.schema import Code, Receipt, Result
+from epgate.receipts.schema import Code, Receipt, Result, Setting, Subject
+
+_OF_A_SETTING = ("geometry", "recipe", "device", "world")
 
 
 def unresolved(
@@ -35,11 +37,12 @@ def unresolved(
     for _, group in itertools.groupby(failures, key=lambda failure: failure.source):
         members = list(group)
         source, receipt = members[0].source, members[0].receipt
+        moot = {gate: mode.moot(receipt.setting.world) for gate, mode in modes.items()}
         results = [
             result
             for result in (failure.result for failure in members)
             if (result.gate in modes or not in_a_gate(result))
-            and not _was_measured_again(receipt, result, current, [one.result for one in waived])
+            and not _was_measured_again(receipt, result, current, [one.result for one in waived], moot.get(result.gate))
         ]
         if not results:
             continue
@@ -66,28 +69,37 @@ def _is_untouched(failed: Evidence, basis: Sequence[Evidence]) -> bool:
     return any(alike) or bool(failed.remaining - used)
 
 
-def _was_measured_again(failed: Receipt, result: Result, current: Sequence[Evidence], waived: Sequence[Result]) -> bool:
-    """Whether the current code has passed that mode, or failed it under a waiver.
+def _was_measured_again(
+    failed: Receipt, result: Result, current: Sequence[Evidence], waived: Sequence[Result], moot: str | None
+) -> bool:
+    """Whether the current code has passed that mode, failed it under a waiver, or no longer claims its setting.
 
-    A crash outside any gate asks only for a run in its setting that came to its end.
+    `moot` is why the mode cannot pass there, so that running without a failure is all it can do. A crash outside any
+    gate asks only for a run in its setting that came to its end.
     """
     setting = failed.setting
     for receipt in (item.receipt for item in current):
-        most = receipt.subject.limits.get("max_tokens")
-        if isinstance(most, int) and most < setting.geometry.max_tokens:
-            return True  # the subject no longer claims that size
-        alike = all(
-            getattr(receipt.setting, name) == getattr(setting, name)
-            for name in ("geometry", "recipe", "device", "world")
-        )
-        if alike and same_options(failed.subject.options, receipt.subject.options):
+        if not same_options(failed.subject.options, receipt.subject.options):
+            continue
+        if receipt.setting.geometry.format == setting.geometry.format and _lies_past_limits(setting, receipt.subject):
+            return True
+        if all(getattr(receipt.setting, name) == getattr(setting, name) for name in _OF_A_SETTING):
             ended = filter(receipt.measured, receipt.results)
             measured = {(r.gate, routing_of(r)) for r in ended if r.verdict == "passed" or r in waived}
+            if moot and receipt.complete:
+                measured |= {(r.gate, routing_of(r)) for r in receipt.results if r.cases and r.reason == moot}
             if (result.gate, routing_of(result)) in measured or (
                 measured and receipt.complete and not receipt.ranks_lost and not in_a_gate(result)
             ):
                 return True
     return False
+
+
+def _lies_past_limits(setting: Setting, subject: Subject) -> bool:
+    """`subject` is as a receipt has it, with the limits of that receipt's options and format."""
+    most, worlds = subject.limits.get("max_tokens"), subject.limits.get("worlds")
+    too_many = isinstance(most, int) and most < setting.geometry.max_tokens
+    return too_many or (isinstance(worlds, list) and setting.backend != "none" and setting.world not in worlds)
 
 
 def _digests(code: Code) -> dict[object, object]:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from epgate.gates.core.catalogue import modes
 from epgate.harness.commands.verify import verify
 from epgate.harness.errors import UsageError
 from epgate.harness.provenance.digests import sha256_of
@@ -451,3 +452,41 @@ def test_the_base_branch_judges_the_change_and_never_its_own_copy(project, tmp_p
     assert project.call(verify, [project.out], policy, root=change).code == 2
     (change / "mine.py").symlink_to(project.folder / "mine.py")
     assert project.call(verify, [project.out], policy, root=change).code == 2
+
+
+@pytest.mark.parametrize("pin", ['gpu = "NVIDIA H100"', 'wire = "fp8"'])
+def test_a_crash_on_import_denies_whatever_gpu_and_wire_are_required(project, pin):
+    rule = f'world = 8\ndevice = "cuda"\n{pin}'
+    project.measure(setting=H100 | {"wire": "fp8"})
+    assert project.verify(rule).code == 0
+    crash = {"gate": "load", "routing": "none", "direction": "forward", "cases": 1, "elements": 0, **FAIL}
+    project.measure(
+        subject={"kind": None}, setting={"device": "cuda", "topology": None, "backend": None}, results=[crash]
+    )
+    assert project.verify(rule).code == 1
+
+
+def fail_and_stop_importing(project, world, **how):
+    """The file that only the failing code used is still there, so its failure must be measured again."""
+    (extra := project.folder / "extra.py").write_text("A = 1\n")
+    project.measure(world, seen=[["module", str(extra), sha256_of(extra), "extra"]], **how)
+    (project.folder / "helper.py").write_text("SCALE = 2\n")
+
+
+def test_a_stale_failure_in_a_mode_that_can_only_fail_is_mended_by_running_it(project):
+    fail_and_stop_importing(project, 2, change={"subgroups": FAIL})
+    moot = next(mode for mode in modes("transport", {}, (), "cpu") if mode.gate.name == "subgroups").moot(2)
+    for result, code in (({"reason": "no memory"}, 3), ({"reason": moot, "cases": 0}, 3), ({"reason": moot}, 0)):
+        project.measure(2, change={"subgroups": {"verdict": "not_measured", **result}})
+        assert project.verify("world = 2").code == code
+
+
+@pytest.mark.parametrize("limits", [{"max_tokens": 24}, {"worlds": [8, 16]}])
+def test_a_new_limit_clears_a_stale_failure_past_it_only_for_the_same_options(project, limits):
+    at_240 = {"geometry": project.receipt().setting.geometry.model_dump() | {"max_tokens": 240}}
+    fail_and_stop_importing(project, 4, setting=at_240, change={"delivery": FAIL})
+    for options, code in (({"small": True}, 3), ({}, 0)):
+        for world in (8, 16):
+            project.measure(world)
+            project.measure(world, subject={"limits": limits, "options": options})
+        assert project.verify("").code == code

@@ -93,3 +93,19 @@ def test_a_guard_and_a_policy_must_name_the_same_form(project):
     for rule, mode in ((RULE, {"activation": "swiglu"}), (RULE + 'activation = "swiglu"', {})):
         with pytest.raises(epgate.NotAdmitted, match="covers this mode"):
             guard(project, rule, model=V4.name, **mode)
+
+
+@pytest.mark.parametrize("other", [{"form": CLAMPED}, {"format": "int4"}])
+def test_bytes_are_compared_between_worlds_only_in_one_form(project, other):
+    def measure(world, digest, form):
+        change = {"invariance": {"invariants": {"one pool": digest * 64}}}
+        project.measure(
+            world, subject={"kind": "layer"}, setting={"geometry": V4.geometry(24).sizes | form}, change=change
+        )
+
+    for world in (8, 16):
+        measure(world, "1", {})
+        measure(world, "2", other)
+    assert project.verify("").code == 0
+    measure(16, "3", other)
+    assert project.verify("").code == 1
