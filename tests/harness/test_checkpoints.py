@@ -46,10 +46,10 @@ class Bench:
         self.ran.clear()
         return policy_run.PolicyRun(self.policy(rule), Request(key="key", shrink=0, **options), QUIET).run()
 
-    def run_plainly(self, **options):
+    def run_plainly(self, console=QUIET, junit=None, **options):
         self.ran.clear()
         asked = Request(["mine.py:Mine"], [2, 4], ["delivery"], ROUTINGS, key="key", **options)
-        return runner.run_request(asked, QUIET, resume=True)
+        return runner.run_request(asked, console, junit, resume=True)
 
     def assess(self, rule=RULE):
         policy = read_policy(self.policy(rule))
@@ -250,3 +250,17 @@ def test_fail_fast_ends_the_run_at_the_first_failure(bench):
     assert (report.exit_code, len(bench.ran), len(report.paths)) == (1, 2, 2)
     assert "--fail-fast" in report.receipts[1].results[0].reason
     assert (bench.run(fail_fast=True).exit_code, bench.ran) == (1, [])
+
+
+def test_a_failure_before_the_interrupt_counts_though_it_does_not_come_again(bench, tmp_path):
+    def case(ranks, routing):
+        if ranks.world == 4:
+            raise KeyboardInterrupt
+        return FAILED if routing == "skewed" else PASSED
+
+    bench.case = case
+    assert bench.run_plainly().exit_code == 1
+    bench.case, console = lambda ranks, routing: PASSED, Console(record=True)
+    assert (bench.run_plainly(console, tmp_path / "junit.xml").exit_code, len(bench.ran)) == (1, 4)
+    assert "FAILED before the interrupt, and not since: mine.py:Mine, world 2" in console.export_text()
+    assert 'failures="1"' in (tmp_path / "junit.xml").read_text()

@@ -71,7 +71,10 @@ class Resumption:
     def _rest(self, plan: SettingPlan, earlier: list[Receipt]) -> SettingPlan | None:
         results = [result for receipt in earlier for result in receipt.results]
         failed = {(result.gate, routing_of(result)) for result in results if result.verdict == "failed"}
-        # What failed is measured again, so that this run's exit code tells of it. A teardown may be any mode's fault.
+        for receipt in earlier:
+            if failures := tuple(result for result in receipt.results if result.verdict == "failed"):
+                self._session.failed_before.append(receipt.model_copy(update={"results": failures}))
+        # What failed is measured again, so that this run shows it and saves a case. A teardown may be any mode's fault.
         if not failed <= {mode.key for mode in plan.modes}:
             return plan
         passes = {mode: (one, result) for mode, one, result in _passes(plan, earlier) if mode.key not in failed}

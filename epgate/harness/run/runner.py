@@ -17,7 +17,7 @@ from epgate.harness.run.resumption import Resumption
 from epgate.harness.run.session import Narrowing, Report, Session
 from epgate.harness.views.junit import write_junit
 from epgate.harness.views.progress import RunProgress
-from epgate.harness.views.report import headline, show_results
+from epgate.harness.views.report import headline, show_earlier_failures, show_results
 from epgate.harness.views.text import COLOURS, SCREEN, count, one_line, quoted, say
 from epgate.receipts.schema import Receipt, Result
 from epgate.subjects.declaration import DISTRIBUTED
@@ -45,7 +45,7 @@ def run_request(request: Request, console: Console, junit: Path | None = None, *
             code, finished = ending.report.exit_code, not ending.stopped
             _show(session, ending, console)
             if junit:
-                _write_junit(ending.report, session.kept, junit, console)
+                _write_junit(ending.report, session.kept + session.failed_before, junit, console)
             return ending.report
         except UsageError:
             code = Exit.USAGE
@@ -155,6 +155,8 @@ def _show(session: Session, ending: Ending, console: Console) -> None:
     verdict = f"\n{headline(runs, report.verdict)}; {saved}", f"bold {COLOURS[report.verdict]}"
     say(console, *verdict)
     show_results(runs, console)
+    if all(result.verdict != "failed" for receipt in report.receipts for result in receipt.results):
+        show_earlier_failures(session.failed_before, console)
     show_remarks(ending, console)
     if report.verdict != "passed" or len(runs) > SCREEN:
         say(console, *verdict)

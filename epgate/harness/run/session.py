@@ -57,6 +57,7 @@ class Session:
         self.cluster = cluster or Cluster(self.signing.child_environment(), launched.world() or 1)
         self.measurements: list[Measurement] = []
         self.kept: list[Receipt] = []  # of an interrupted run, the passes that this one need not measure
+        self.failed_before: list[Receipt] = []  # its failures, which count even if they do not come again
         self.checkpoints = Checkpoints(self.run, self.signing, request.out)
 
     def plan(self, narrow: Narrowing = list) -> list[Measurement]:
@@ -85,7 +86,9 @@ class Session:
             if any(verdict == "failed" and at not in paths for at, verdict in enumerate(verdicts)):
                 self.checkpoints.discard_passes()
                 unsaved += " `verify` does not know of this failure, and may still admit on earlier receipts."
-        verdicts += [receipt.outcome(result) for receipt in self.kept for result in receipt.results]
+        verdicts += [
+            receipt.outcome(result) for receipt in self.kept + self.failed_before for result in receipt.results
+        ]
         verdict = worst(verdicts if complete and not unsaved else [*verdicts, "not_measured"])
         internal = verdict != "failed" and any(measured.internal for measured in self.measurements)
         code = Exit.INTERNAL if internal else Exit[verdict.upper()]

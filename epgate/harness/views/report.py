@@ -35,6 +35,15 @@ def show_results(runs: Runs, console: Console) -> None:
         _show_problems(members, console)
 
 
+def show_earlier_failures(receipts: Sequence[Receipt], console: Console) -> None:
+    """Those of an interrupted run, which did not come again when it went on."""
+    for receipt in receipts:
+        for result in receipt.results:
+            mode = f"{receipt.subject.name}, world {receipt.setting.world}: {result.gate}, {result.routing}"
+            say(console, "\n" + one_line(f"FAILED before the interrupt, and not since: {mode}"), COLOURS["failed"])
+            say(console, quoted(result.reason or "", "  "))
+
+
 def _modes(measured: Measurement, receipt: Receipt) -> Iterator[ModeState]:
     """A receipt lists the planned modes first, in order."""
     plan, asked = measured.plan, set(map(id, measured.asked(receipt)))
