@@ -18,6 +18,8 @@ from epgate.harness.ranks.conformance import declaration_of
         ("--model mixtral --world 16", "8 experts cannot be shared evenly among 16 ranks"),
         ("--world 65", "not from 1 to 64"),
         ("--junit .", "is a folder"),
+        ("--root .", "give --policy"),
+        ("plan --root .", "give --policy"),
         ("--world 0", "not from 1 to 64"),
         ("--timeout nan", "not a positive number"),
         ("--tokens 8 --tokens 0", "--tokens 0 is below 1"),

@@ -137,6 +137,13 @@ def read_policy(path: Path) -> PolicyFile:
         return PolicyFile(path, policy, read_trusted(files))
 
 
+def check_root(root: Path | None, policy: Path | None) -> None:
+    if root is not None and policy is None:
+        raise UsageError("--root says where to find the subjects of a policy, so give --policy.")
+    if root is not None and not root.is_dir():
+        raise UsageError(f"--root {root} is not a folder.")
+
+
 def read_trusted(files: list[Path]) -> dict[Path, keys.PublicKey]:
     found: dict[Path, keys.PublicKey] = {}
     for file in files:

@@ -49,8 +49,6 @@ def request_beside_policy(given: dict[str, Any]) -> Request:
 
 class PolicyRun:
     def __init__(self, policy: Path, request: Request, console: Console, root: Path | None = None) -> None:
-        if root is not None and not root.is_dir():
-            raise UsageError(f"--root {root} is not a folder.")
         self._policy, self._request, self._console, self._root = read_policy(policy), request, console, root
         self._remedies = Remedies(self._policy, [request.out], root)
         self._cluster: Cluster | None = None

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from epgate.harness.commands.inspect import AsJson, AsMarkdown
-from epgate.harness.commands.reading import Full, Html, Output, Policy, Reader, Root, Trust
+from epgate.harness.commands.options import AsJson
+from epgate.harness.commands.reading import AsMarkdown, Full, Html, Output, Policy, Reader, Root, Trust
 from epgate.harness.errors import Exit
 from epgate.harness.review.comparison import comparison_of
 from epgate.harness.views import changes
@@ -47,4 +47,5 @@ def diff(
     output.write("epgate: what changed", changes.document(found, rejected, after.checked, ruling), report)
     if rejected or (check and found.newly("failed")):
         raise typer.Exit(Exit.FAILED)
-    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and found.lost_coverage) else Exit.PASSED)
+    lost = found.lost_coverage or found.only_stale
+    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and lost) else Exit.PASSED)

@@ -1,18 +1,12 @@
 """`epgate inspect`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
-from epgate.harness.commands.options import AsJson as AsJson
-from epgate.harness.commands.reading import Full, Html, Output, Policy, Reader, Root, Trust
+from epgate.harness.commands.options import AsJson
+from epgate.harness.commands.reading import AsMarkdown, Full, Html, Output, Policy, Reader, Receipts, Root, Trust
 from epgate.harness.errors import Exit
 from epgate.harness.review.coverage import versions_of
 from epgate.harness.views import summary
-
-Receipts = Annotated[list[Path], typer.Argument(metavar="RECEIPT_OR_DIR...", help="Receipts, or folders of them.")]
-AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request or a job summary.")]
 
 
 def inspect(

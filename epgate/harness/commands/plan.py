@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
+from epgate.harness.admission.policy_file import check_root
 from epgate.harness.commands.options import AsJson, JUnit, Policy, Root, request_options
 from epgate.harness.inputs.models import DEFAULT_MODEL
 from epgate.harness.inputs.project import make_request
@@ -23,6 +24,7 @@ def plan(junit: JUnit = None, as_json: AsJson = False, policy: Policy = None, ro
 
     if launched.rank():
         return
+    check_root(root, policy)
     console = Console(highlight=False)
     if policy:
         planners = list(PolicyRun(policy, request_beside_policy(given), console, root).planners())

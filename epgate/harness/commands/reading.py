@@ -1,4 +1,4 @@
-"""What `inspect` and `diff` share: their options, the policy's ruling, and the ways to print a document."""
+"""What the commands that read receipts share: their options, the policy's ruling, and the ways to print a document."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from epgate.harness.admission.policy_file import read_policy, read_trusted
+from epgate.harness.admission.policy_file import check_root, read_policy, read_trusted
 from epgate.harness.admission.receipt_files import ReceiptFiles, read_receipts
 from epgate.harness.admission.remedy import Remedies
 from epgate.harness.errors import UsageError
@@ -19,6 +19,8 @@ from epgate.harness.views import markdown, page, terminal
 from epgate.harness.views.document import Block
 from epgate.harness.views.ruling import Ruling
 
+Receipts = Annotated[list[Path], typer.Argument(metavar="RECEIPT_OR_DIR...", help="Receipts, or folders of them.")]
+AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request or a job summary.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one HTML page; - prints it.")]
 Full = Annotated[bool, typer.Option("--full", help="Also list each gate and each mode, and what ran.")]
 Trust = Annotated[list[Path] | None, typer.Option(metavar="FILE.pub", help="Check signatures against this key.")]
@@ -30,8 +32,7 @@ Root = Annotated[Path | None, typer.Option(metavar="DIR", help="The checkout tha
 
 class Reader:
     def __init__(self, trust: list[Path] | None, policy: Path | None, root: Path | None) -> None:
-        if root is not None and not (policy and root.is_dir()):
-            raise UsageError(f"--root {root} is not a folder." if policy else "--root goes with --policy.")
+        check_root(root, policy)
         self._policy, self._root = read_policy(policy) if policy else None, root
         self._keys = read_trusted(trust or []) | (self._policy.trusted if self._policy else {})
 

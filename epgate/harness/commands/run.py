@@ -5,8 +5,8 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from epgate.harness.admission.policy_file import check_root
 from epgate.harness.commands.options import JUnit, Policy, Root, request_options
-from epgate.harness.errors import UsageError
 from epgate.harness.inputs.project import make_request
 from epgate.harness.ranks import launched
 
@@ -22,9 +22,8 @@ def run(junit: JUnit = None, policy: Policy = None, root: Root = None, **given: 
     from epgate.harness.admission.policy_run import PolicyRun, request_beside_policy
     from epgate.harness.run.runner import run_request
 
+    check_root(root, policy)
     console = Console(highlight=False)
     if policy:
         raise typer.Exit(PolicyRun(policy, request_beside_policy(given), console, root).run(junit).exit_code)
-    if root:
-        raise UsageError("--root says where to find the subjects of a policy, so give --policy.")
     raise typer.Exit(run_request(make_request(**given), console, junit, resume=True).exit_code)

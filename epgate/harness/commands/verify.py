@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 
 from epgate.harness.admission.judging import decide
-from epgate.harness.admission.policy_file import read_policy
+from epgate.harness.admission.policy_file import check_root, read_policy
 from epgate.harness.admission.receipt_files import read_receipts
 from epgate.harness.admission.remedy import Remedies
-from epgate.harness.commands.inspect import AsJson, AsMarkdown, Receipts
-from epgate.harness.commands.options import Root
+from epgate.harness.commands.options import AsJson, Root
+from epgate.harness.commands.reading import AsMarkdown, Receipts
 from epgate.harness.errors import Exit, UsageError
 from epgate.harness.views.ruling import Ruling
 
@@ -27,12 +27,7 @@ def verify(
     """Admit only if every required mode has a passing receipt, from a trusted key, for the code as it is now."""
     if as_json and as_markdown:
         raise UsageError("Only one of --json and --markdown can be printed.")
-    if root is not None and not root.is_dir():
-        raise UsageError(f"--root {root} is not a folder.")
-    raise typer.Exit(_judge(receipts, policy, root, as_json, as_markdown))
-
-
-def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool, as_markdown: bool) -> Exit:
+    check_root(root, policy)
     rules = read_policy(policy)
     receipt_files = read_receipts(receipts, list(rules.trusted.values()), lean=True)
     decision = decide(rules, receipt_files, root)
@@ -44,4 +39,4 @@ def _judge(receipts: list[Path], policy: Path, root: Path | None, as_json: bool,
         typer.echo(ruling.as_markdown().encode())
     else:
         ruling.show(Console())
-    return Exit[decision.verdict.upper()]
+    raise typer.Exit(Exit[decision.verdict.upper()])
