@@ -184,7 +184,7 @@ def test_one_folder_is_compared_with_itself_and_a_policy_says_which_code_is_here
     said = project.call(diff, NEW, check=True, policy=project.policy())
     assert said.code == 3 and [line.split(":")[0] for line in said.text.splitlines()[:2]] == ["WEAKENED", "ADMITTED"]
     edit(project, scale=3)
-    assert project.call(diff, NEW, NEW, check=True, policy=project.policy()).code == 3
+    assert project.call(diff, NEW, NEW, check=True, policy=project.policy()).code == 0  # staleness is for `verify`
     said = project.call(diff, NEW, policy=project.policy())
     assert [line.split(":")[0] for line in said.text.splitlines()[:2]] == ["NOT MEASURED", "DENIED"]
 

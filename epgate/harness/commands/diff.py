@@ -47,5 +47,4 @@ def diff(
     output.write("epgate: what changed", changes.document(found, rejected, after.checked, ruling), report)
     if rejected or (check and found.newly("failed")):
         raise typer.Exit(Exit.FAILED)
-    lost = found.lost_coverage or found.only_stale
-    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and lost) else Exit.PASSED)
+    raise typer.Exit(Exit.NOT_MEASURED if not after.opened or (check and found.lost_coverage) else Exit.PASSED)

@@ -50,11 +50,6 @@ class Comparison:
         return sum(subject.modes.unchanged for subject in self.subjects)
 
     @property
-    def only_stale(self) -> list[str]:
-        """The subjects that the newer side has measured, but not as they are now."""
-        return [subject.name for subject in self.subjects if subject.after and subject.after.stale]
-
-    @property
     def lost_coverage(self) -> bool:
         return bool(self.weakened or self.modes("lost"))
 

@@ -105,7 +105,7 @@ def headline(found: Comparison, rejected: int = 0) -> Banner:
         word, state = "FAILED", "failed"
     elif not any(one.after for one in found.subjects):
         word, state, parts = "NOT MEASURED", "not_measured", ["there are no receipts after the change", *parts]
-    elif stale := found.only_stale:
+    elif stale := [one.name for one in found.subjects if one.after and one.after.stale]:
         word, state = "NOT MEASURED", "not_measured"
         parts.insert(0, f"{count(len(stale), 'subject')} with only stale receipts after the change")
     elif found.lost_coverage:
