@@ -74,13 +74,17 @@ class Queues:
         """How many of these routes [G,K] each queue has."""
         return np.bincount(self.queue[routes & (self.queue >= 0)], minlength=len(self.room))
 
-    def kept(self, preferred: Mask | None = None) -> Mask:
-        """[G,K]. Of routes with equal priority, those that are `preferred` are kept, and then the earlier ones."""
+    def positions(self, preferred: Mask | None = None) -> Ints:
+        """[G,K]: how many routes wait before each. Of equal priorities, the `preferred` lead, and then the earlier."""
         ties = [] if preferred is None else [~preferred.ravel()]
         order = np.lexsort([*ties, self.priority.ravel(), self.queue.ravel()])
-        queue, kept = self.queue.ravel()[order], np.empty(len(order), bool)
-        kept[order] = (queue >= 0) & (np.arange(len(order)) - queue.searchsorted(queue) < self.room[queue])
-        return kept.reshape(self.queue.shape)
+        queue, positions = self.queue.ravel()[order], np.empty(len(order), np.int64)
+        positions[order] = np.arange(len(order)) - queue.searchsorted(queue)
+        return positions.reshape(self.queue.shape)
+
+    def kept(self, preferred: Mask | None = None) -> Mask:
+        """[G,K]"""
+        return (self.queue >= 0) & (self.positions(preferred) < self.room[self.queue])
 
     def name(self, queue: int) -> str:
         sender, place = divmod(queue, self.places)

@@ -77,4 +77,5 @@ CAPACITIES = {
     "TokenRowsAny": with_capacity(True, per="sender-rank", keeps="any", factor=1.0),
     "TokenRowsShared": with_capacity(True, per="expert", keeps="first-slots", rows=5),
 }
-SUBJECTS = {**vars(everyday), **vars(everyday_faults), **vars(more_faults), **CAPACITIES}
+UNDECLARED = {"LayerDropsUndeclared": type("Layer", (everyday.DroppingLayer,), {"limits": {}})}
+SUBJECTS = {**UNDECLARED, **vars(everyday), **vars(everyday_faults), **vars(more_faults), **CAPACITIES}

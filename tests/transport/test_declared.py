@@ -33,6 +33,7 @@ SAID = {
     "TokenRowsNarrowOnTheWire": 'declare limits = {"fp32_routing_weights": False}',
     "TokenRowsUndeclared": 'declare features = ("token-rows",)',
     "DropsUndeclared": 'declare limits = {"capacity": {"per": "sender-expert", "keeps": "first", "factor": 1.25}}',
+    "LayerDropsUndeclared": 'limits = {"capacity": {"per": "sender-expert", "keeps": "first", "factor": 1.25}}',
     "DropsTooMuch": "Dropped too much: expert",
     "DropsHalfARoute": "Past its capacity: expert",
     "DropsTheFirst": 'not those that "keeps": "first" drops',
@@ -41,7 +42,7 @@ SAID = {
 
 
 def test_sound_ones_pass_faults_fail_and_failures_name_the_line_to_add(on_ranks, tmp_path):
-    asked = SOUND | dict.fromkeys(SAID, ("delivery/balanced", "capacity"))
+    asked = SOUND | dict.fromkeys(SAID, ("delivery/balanced", "forward/balanced", "capacity"))
     assert on_ranks(Path(__file__).with_name("declared_ranks.py"), 2, json.dumps(asked)) == 2
     found = json.loads((tmp_path / "found.json").read_text())
     assert {name: found[name] for name in SOUND if found[name]} == {}

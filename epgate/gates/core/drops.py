@@ -18,7 +18,7 @@ from epgate.oracles.combine import narrowed
 from epgate.subjects.declaration import Keeps, Per
 
 # The roundest first, and of those the largest, since a capacity is rounded up.
-_FACTORS = [step / parts for parts in (4, 20) for step in range(8 * parts, 0, -1)]
+FACTORS = [step / parts for parts in (4, 20) for step in range(8 * parts, 0, -1)]
 
 
 def load_of(instance: Instance, routes: Routes, weights: Tensor) -> Load:
@@ -77,13 +77,17 @@ def explain_drops(load: Load, declared: Queues | None, here: Mask, arrived: Mask
     """For a rank at which, of the routes `here` [G,K], these `arrived`. It decides nothing."""
     sentences = [_breach(declared, here, arrived)] if declared else []
     if (arrived != here).any() and (fit := next(_fitting(load, here, arrived), None)):
-        size = {"factor": fit.factor} if fit.factor else {"rows": fit.rows}
-        line = f"limits = {json.dumps({'capacity': {'per': fit.per, 'keeps': fit.keeps, **size}})}"
-        fullest = int(fit.lengths(arrived).max())
-        other = f' (or "rows": {fullest} in place of the factor)' if fit.factor else ""
         method = "" if declared else ", and add dropped(self, handle)"
-        sentences.append(f"What arrived fits a capacity. If that is meant, declare {line}{other}{method}")
+        sentences.append(f"What arrived fits a capacity. {advice(fit, int(fit.lengths(arrived).max()))}{method}")
     return ". ".join(filter(None, sentences))
+
+
+def advice(fit: Queues, fullest: int) -> str:
+    """The declaration of these queues, of which the fullest kept so many routes."""
+    size = {"factor": fit.factor} if fit.factor else {"rows": fit.rows}
+    line = f"limits = {json.dumps({'capacity': {'per': fit.per, 'keeps': fit.keeps, **size}})}"
+    other = f' (or "rows": {fullest} in place of the factor)' if fit.factor else ""
+    return f"If that is meant, declare {line}{other}"
 
 
 def _breach(queues: Queues, here: Mask, arrived: Mask) -> str:
@@ -101,7 +105,7 @@ def _fitting(load: Load, here: Mask, arrived: Mask) -> Iterator[Queues]:
     for per in get_args(Per):
         queues = Queues(load, per, "any")
         routed, got = queues.lengths(here), queues.lengths(arrived)
-        sizes = [replace(queues, factor=factor) for factor in _FACTORS] + [replace(queues, rows=int(got.max()))]
+        sizes = [replace(queues, factor=factor) for factor in FACTORS] + [replace(queues, rows=int(got.max()))]
         fits = [one for one in sizes if got.any() and (np.minimum(routed, one.room) == got).all()]
         for sized, keeps in product(fits[:1], get_args(Keeps)):
             if _chooses(one := replace(sized, keeps=keeps), here, arrived):

@@ -1,6 +1,7 @@
 """One call of a subject that runs real experts, forward and backward."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from epgate.gates.core.chunks import CHUNK, CPU, Ints, chunks, experts_a_chunk, 
 from epgate.gates.core.driver import Instance
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.form import formula
+from epgate.gates.experts.lost_routes import explain_lost_routes
 from epgate.gates.experts.reference import Reference
 from epgate.gates.inputs.rows import rows_at
 from epgate.gates.quantised.stacks import freedom_of, stack_types, weights_as_given
@@ -139,7 +141,9 @@ class ExpertCall(Call[ExpertBatch]):
             got, expect = self.results[name], partial(self._expect, reference, name, self.tokens, False)
             among = sound if len(sound) < len(self.tokens) else None
             self.check.output(got if among is None else got[sound])
-            self.check.rows(stage, _BY_TOKEN[name], got, expect, where, among=among, step=step, confirm=False)
+            right = self.check.rows(stage, _BY_TOKEN[name], got, expect, where, among=among, step=step, confirm=False)
+            if not right and name == OUT:
+                self._explain_lost_routes(self.tokens[sound])
             # Behind a clamp, PyTorch's own gradient for a NaN is zero.
             if among is not None and (name == OUT or (name == "x" and not formula(self.geometry).gate.kinks)):
                 self._require_nan(stage, name)
@@ -148,6 +152,12 @@ class ExpertCall(Call[ExpertBatch]):
         for name in BY_EXPERT:
             if name in self.results:
                 self._compare_stack(reference, name)
+
+    def _explain_lost_routes(self, tokens: Ints) -> None:
+        """Only a case's first mismatch is shown, and only a layer may declare a capacity."""
+        findings, may_declare = self.check.findings, self.context.declared.kind == "layer" and not self._queues
+        if may_declare and len(findings) == 1 and (cause := explain_lost_routes(self, tokens)):
+            findings[0] = replace(findings[0], message=f"{findings[0].message}. {cause}")
 
     def _forward(self) -> None:
         arguments = self.routing() | {name: self.stack(name) for name in EXPERT_WEIGHTS}
