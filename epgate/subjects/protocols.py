@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 REFUSALS = (ValueError, TypeError, NotImplementedError)
 
 
+class BadOption(ValueError):
+    """From a constructor, for options with which it can run at no size. That is bad usage, and no failure."""
+
+
 ACTIVATIONS = ("swiglu", "swiglu-clamp", "swiglu-clamp-after", "swiglu-oai", "situ", "geglu", "relu2")
 FORMATS = ("bf16", "fp8-block", "fp8-channel", "mxfp8", "mxfp4", "mxfp4-fp8", "int4", "nvfp4")
 GROUPS = {"mxfp8": 32, "mxfp4": 32, "mxfp4-fp8": 32, "int4": 32, "nvfp4": 16}  # these formats have no ragged one

@@ -182,3 +182,21 @@ def test_a_log_shows_progress_and_the_time_left(tmp_path, monkeypatch, capsys):
     epgate.run("canonical-combine", gates="row-order", routings="skewed", verbose=True)
     lines = re.findall(r"canonical-combine: (\d+) of (\d+) cases; the run has about (\S+) s", capsys.readouterr().out)
     assert [int(done) for done, _, _ in lines] == list(range(1, int(lines[0][1]) + 1)) and lines[-1][2] == "0.0"
+
+
+PICKY = """
+from epgate.subjects.faults.transports import Transport
+from epgate.subjects.protocols import BadOption
+
+class Picky(Transport):
+    def __init__(self, group, geometry, device, link):
+        raise BadOption(f"there is no link {link}")
+"""
+
+
+@pytest.mark.slow
+def test_options_that_a_constructor_cannot_run_with_are_bad_usage_and_no_failure(project):
+    (project.folder / "picky.py").write_text(PICKY)
+    code, text = project("run", "--subject", "picky.py:Picky", "--world", 2, "--gate", "delivery", "--option", "link=x")
+    assert code == 2 and "Bad --option for picky.py:Picky: there is no link x" in text, text
+    assert {result.verdict for receipt in project.receipts() for result in receipt.results} <= {"not_measured"}

@@ -24,7 +24,7 @@ from epgate.harness.ranks.conformance import declaration_of
 from epgate.harness.ranks.stacks import trace_of
 from epgate.subjects.declaration import DISTRIBUTED, ROUTERS
 from epgate.subjects.drop_in.block import as_block, is_drop_in
-from epgate.subjects.protocols import REFUSALS
+from epgate.subjects.protocols import REFUSALS, BadOption
 
 _MOST_MISMATCHES = 3
 _ROUND_REPORT_SECONDS = 0.25  # rounds that follow each other more closely are reported as one
@@ -147,6 +147,8 @@ class Worker:
             context.close_all()
         except SubjectError as error:
             interruption = _raised(error)
+            if isinstance(error.cause, BadOption) and error.stage == "setup":
+                interruption = m.Interruption(cause="bad_subject", error=str(error.cause))
         except Abandoned:
             interruption = m.Interruption(cause="abandoned")
         except NotMeasured as reason:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from epgate.gates.core.case import Case
-from epgate.harness.errors import CannotMeasure
+from epgate.harness.errors import CannotMeasure, UsageError
 from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.cluster import START_SECONDS, Cluster
 from epgate.harness.ranks.pool import R, RankPool, Replies
@@ -42,6 +42,7 @@ class CaseRunner:
             return problem
         seconds = timeout or self.subject.request.timeout or self._default_deadline(case)
         replies = self._ask(m.RunCase.packed(module, case, seed), m.CaseReport, seconds)
+        self._refuse_bad_options(replies)
         self.stop_when_idle |= replies.overdue is not None and not replies.compiling
         if not replies.clean and not self._recovered(replies):
             self._pool = None
@@ -56,6 +57,13 @@ class CaseRunner:
         if replies and replies.compiling:
             raise CannotMeasure(f"at teardown, {STILL_COMPILING}")
         return breakdown(replies) if replies else None
+
+    def _refuse_bad_options(self, replies: Replies[m.CaseReport]) -> None:
+        errors = [found.error for found in replies.interruptions.values() if found.cause == "bad_subject"]
+        if errors and not any(reply.mismatches for reply in replies.by_rank.values()):
+            self._pool = None
+            self.cluster.stop_ranks()
+            raise UsageError(encodable(f"Bad --option for {self.subject.spec.given}: {errors[0]}"))
 
     def _default_deadline(self, case: Case) -> float:
         declared = self.subject.declared

@@ -10,7 +10,7 @@ from epgate.subjects.adapters.gemm_experts import NOTES, GemmExperts
 from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.adapters.sorted_routes import SortedRoutes
 from epgate.subjects.kernels.arguments import resolved
-from epgate.subjects.protocols import Geometry, ceil_div, round_up
+from epgate.subjects.protocols import BadOption, Geometry, ceil_div, round_up
 
 
 def _package() -> Any:
@@ -32,9 +32,9 @@ class DeepGemm(GemmExperts):
         self, geometry: Geometry, device: torch.device, layout: str = "contiguous", scales: str = "fp32"
     ) -> None:
         if layout not in ("contiguous", "masked"):
-            raise ValueError(f"layout is {layout!r}, required contiguous or masked")
+            raise BadOption(f"layout is {layout!r}, required contiguous or masked")
         if scales not in ("fp32", "pow2"):
-            raise ValueError(f"scales is {scales!r}, required fp32 or pow2")
+            raise BadOption(f"scales is {scales!r}, required fp32 or pow2")
         self.geometry, self.device, self.layout, self.scales = geometry, resolved(device), layout, scales
         self.package = _package()
 

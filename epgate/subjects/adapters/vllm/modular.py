@@ -1,6 +1,7 @@
 """vLLM's modular kernel, with the transport and the experts that its server would build from the same two names."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,10 @@ from epgate.subjects.adapters.expert_arguments import CHECKS_NOTE, require_exper
 from epgate.subjects.adapters.outside import cuda_import_problem, imported
 from epgate.subjects.adapters.vllm.library import BLOCK, FP8_LIMITS, moe, moe_config, release, start_workspace
 from epgate.subjects.kernels.arguments import require_even_share, resolved
-from epgate.subjects.protocols import Geometry
+from epgate.subjects.protocols import BadOption, Geometry
+
+_REJECTIONS = ValueError, NotImplementedError
+_USUAL_SIZES: dict[str, Any] = {"hidden": 7168, "intermediate": 2048, "top_k": 8, "max_tokens": 128}  # DeepSeek-V3's
 
 
 def _current(config: Any) -> AbstractContextManager[None]:
@@ -70,26 +74,47 @@ class Modular:
     ) -> None:
         self.group, self.geometry, self.device = group, geometry, resolved(device)
         require_even_share(geometry.experts, group.size())
-        self.worker = _started(transport, self.device)
+        try:
+            self.worker = _started(transport, self.device)
+        except ValueError as error:
+            if transport not in str(error):
+                raise
+            raise BadOption(f"vLLM rejects transport={transport}: {error}") from error
         with _current(self.worker):
-            parallel = moe().FusedMoEParallelConfig.make(1, 1, group.size(), 1, self.worker.parallel_config)
-            self.config = moe_config(
-                geometry, self.device, "silu", parallel, moe_backend=experts, max_num_tokens=geometry.max_tokens
-            )
-            self.backend, self.experts = self._selected()
+            try:
+                self.config = self._configured(geometry, experts)
+                self.backend, self.experts = self._selected(self.config)
+            except _REJECTIONS:
+                self._require_a_pair(transport, experts)
+                raise
         local = torch.arange(geometry.experts, device=self.device) - group.rank() * self.config.num_local_experts
         self.expert_map = torch.where((local >= 0) & (local < self.config.num_local_experts), local, -1).int()
         self.notes = {CHECKS_NOTE}
 
-    def _selected(self) -> Any:
+    def _configured(self, geometry: Geometry, experts: str) -> Any:
+        parallel = moe().FusedMoEParallelConfig.make(1, 1, self.group.size(), 1, self.worker.parallel_config)
+        return moe_config(
+            geometry, self.device, "silu", parallel, moe_backend=experts, max_num_tokens=geometry.max_tokens
+        )
+
+    def _require_a_pair(self, transport: str, experts: str) -> None:
+        """vLLM rejects sizes with the same errors, so it is asked again at sizes that any kernel takes."""
+        usual = replace(self.geometry, experts=8 * self.group.size(), **_USUAL_SIZES)
+        try:
+            self._selected(self._configured(usual, experts))
+        except _REJECTIONS as error:
+            pair = f"transport={transport} with experts={experts}"
+            raise BadOption(f"vLLM rejects {pair} in the format {usual.format}: {error}") from error
+
+    def _selected(self, config: Any) -> Any:
         if self.geometry.format == "bf16":
-            return moe("oracle.unquantized").select_unquantized_moe_backend(self.config)
+            return moe("oracle.unquantized").select_unquantized_moe_backend(config)
         keys = imported("vllm.model_executor.layers.quantization.utils.quant_utils")
         weights, activations = {
             "fp8-block": (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym),
             "fp8-channel": (keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym),
         }[self.geometry.format]
-        return moe("oracle.fp8").select_fp8_moe_backend(self.config, weights, activations, allow_vllm_cutlass=True)
+        return moe("oracle.fp8").select_fp8_moe_backend(config, weights, activations, allow_vllm_cutlass=True)
 
     def _loaded(self, held: dict[str, Tensor]) -> tuple[Any, Tensor, Tensor]:
         """What vLLM does once, after it has read a checkpoint into tensors of its own."""
