@@ -10,7 +10,7 @@ stays below 2^31 bytes is left out.
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -19,12 +19,13 @@ import torch
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.check import NotMeasured
 from epgate.gates.core.context import RankContext, SubjectError
-from epgate.gates.core.driver import batch_of, driver_of, run_case
+from epgate.gates.core.driver import Sizes, batch_of, driver_of, run_case
 from epgate.gates.core.host_memory import free_host_memory
 from epgate.gates.core.reach import FIRST_WRAP, MOST_SLOTS, WIDEST, senders_kept, widest
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import covering_routes, routes_for
 from epgate.gates.inputs.sizes import fitted
+from epgate.subjects.declaration import Capacity
 from epgate.subjects.protocols import ceil_div, round_up
 
 WIDE = 4096  # wide rows are fewer, which spares a subject that keeps a table of them
@@ -34,6 +35,14 @@ CHANNELS_A_COLUMN, WEIGHTED_SLOTS = 16, 2
 SPARE_TOKENS = 67  # past the limit
 ACTIVE_EVERY = 257  # tokens, where most slots are inactive
 LOCAL_EXPERTS = 257
+
+
+class _Sending(NamedTuple):
+    """A case's parameters, when the first rank sends all the tokens that it may."""
+
+    largest: int  # the elements of the large tensor, on the rank that has most
+    others: int  # the tokens on each other rank
+    spread: bool  # they go to every rank, and not to one
 
 
 def cases(builder: CaseBuilder) -> Iterator[Case]:
@@ -66,31 +75,58 @@ def _routed(
     builder: CaseBuilder, label: str, power: int, slots: int, activations: int = 0, **params: Any
 ) -> Iterator[Case]:
     """The case, if any, whose rows have 2^`power` elements; or whose `activations` for each channel of them do."""
-    limits, world = builder.declared.limits, builder.world
+    sizes, enough = _grown(builder, 2**power, slots, activations)
+    width = _width(sizes, activations)
+    if enough or builder.world == 1 or params.get("sparse"):
+        sending = _from_one_rank(builder, sizes, width)
+    else:
+        sending = _from_several_ranks(builder, sizes, width, 2**power)
+    if sending.largest > FIRST_WRAP:
+        reach = f"past 2^{power} elements" if sending.largest > 2**power else "as large as the declared limits allow"
+        yield builder.case(label.format(reach), sizes=sizes, **sending._asdict(), **params)
+
+
+def _width(sizes: Sizes, activations: int) -> int:
+    """The elements that each route adds to the large tensor."""
+    return activations * sizes["intermediate"] or sizes["hidden"]
+
+
+def _with_room_to_drop(elements: int, capacity: Capacity | None) -> int:
+    """How many must be sent so that these are kept."""
+    return int(elements * (1.02 / min(capacity.factor or 1, 1))) if capacity else elements
+
+
+def _grown(builder: CaseBuilder, elements: int, slots: int, activations: int) -> tuple[Sizes, bool]:
+    """Rows are widened, and then slots added, until one rank may send enough tokens. Also gives whether it may."""
+    limits = builder.declared.limits
     inner = NARROW if driver_of(builder.declared.kind).has_experts else builder.geometry.intermediate
-    most = WIDEST if activations else widest(limits)
-    # Dropped routes are made up for. A fixed capacity is filled at the run's own number of experts.
-    more = 1.02 / min(limits.capacity.factor or 1, 1) if limits.capacity else 1
-    experts = builder.geometry.experts if limits.capacity else 0
+    most, sent = WIDEST if activations else widest(limits), _with_room_to_drop(elements, limits.capacity)
+    experts = builder.geometry.experts if limits.capacity else 0  # a fixed capacity is filled at the run's own number
     for top_k, wide in ((slots, WIDE), (slots, most), (MOST_SLOTS, most)):
         widths = (wide // CHANNELS_A_COLUMN, wide) if activations else (wide, inner)
-        sizes = fitted(builder, *widths, max(top_k * max(world, 2), experts), top_k, 1)
-        width = activations * sizes["intermediate"] or sizes["hidden"]
-        wanted = ceil_div(int(2**power * more), sizes["top_k"] * width) + SPARE_TOKENS
-        tokens = sizes["max_tokens"] = builder.tokens(wanted)
-        if tokens == wanted:
-            break
-    # Where one rank cannot send and another receive them all, every rank does both.
+        sizes = fitted(builder, *widths, max(top_k * max(builder.world, 2), experts), top_k, 1)
+        wanted = ceil_div(sent, sizes["top_k"] * _width(sizes, activations)) + SPARE_TOKENS
+        sizes["max_tokens"] = builder.tokens(wanted)
+        if sizes["max_tokens"] == wanted:
+            return sizes, True
+    return sizes, False
+
+
+def _from_one_rank(builder: CaseBuilder, sizes: Sizes, width: int) -> _Sending:
+    """Where one rank cannot send and another receive them all, every rank does both."""
+    limits, tokens = builder.declared.limits, sizes["max_tokens"]
     spread = bool(limits.capacity) or not limits.unequal_tokens
-    largest, others = tokens * sizes["top_k"] * width, tokens if spread else 1
-    if tokens < wanted and world > 1 and not params.get("sparse"):
-        each = min(sizes["top_k"], sizes["experts"] // world) * width  # of a token, on the rank that receives most
-        others = max(others, min(tokens, ceil_div(ceil_div(2**power, each) + SPARE_TOKENS - tokens, world - 1)))
-        received = min(tokens + (world - 1) * others, int(tokens * senders_kept(limits, world)))
-        largest, spread = max(largest, received * each), False
-    if largest > FIRST_WRAP:
-        reach = f"past 2^{power} elements" if largest > 2**power else "as large as the declared limits allow"
-        yield builder.case(label.format(reach), sizes=sizes, largest=largest, others=others, spread=spread, **params)
+    return _Sending(tokens * sizes["top_k"] * width, tokens if spread else 1, spread)
+
+
+def _from_several_ranks(builder: CaseBuilder, sizes: Sizes, width: int, elements: int) -> _Sending:
+    """Under a limit on tokens the other ranks make up the rest, all for one receiver."""
+    alone, tokens, world = _from_one_rank(builder, sizes, width), sizes["max_tokens"], builder.world
+    each = min(sizes["top_k"], sizes["experts"] // world) * width  # of a token, on the rank that receives most
+    lacking = ceil_div(elements, each) + SPARE_TOKENS - tokens
+    others = max(alone.others, min(tokens, ceil_div(lacking, world - 1)))
+    received = min(tokens + (world - 1) * others, int(tokens * senders_kept(builder.declared.limits, world)))
+    return _Sending(max(alone.largest, received * each), others, spread=False)
 
 
 def _batch(spec: InputSpec) -> Batch:
