@@ -1,4 +1,4 @@
-"""The smallest inputs of docs/third-party.md, given to transformers' own module with no adapter between."""
+"""The smallest inputs of docs/library-faults.md, given to transformers' own module with no adapter between."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""torchao's emulated MXFP8, against docs/serving-kernels.md. It runs in this process, to import it once."""
+"""torchao's emulated MXFP8, against docs/results.md. It runs in this process, to import it once."""
 
 import os
 import sys

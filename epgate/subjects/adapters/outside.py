@@ -53,4 +53,4 @@ def cuda_import_problem(device: str, load: Callable[[], object]) -> str | None:
     """The same for a library of GPU kernels, which has no extra."""
     if device != "cuda" or not torch.cuda.is_available():
         return "it needs a CUDA device"
-    return _raised(load, "docs/serving-kernels.md says what to install")
+    return _raised(load, "docs/third-party.md says what to install")

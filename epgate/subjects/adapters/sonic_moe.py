@@ -51,7 +51,7 @@ class SonicMoe:
         try:
             _load()
         except Exception as error:  # a broken or newer install fails in more ways than ImportError
-            return f"{type(error).__name__}: {error} (docs/bridge.md says how to install sonic-moe)"
+            return f"{type(error).__name__}: {error} (docs/third-party.md says how to install sonic-moe)"
         return None
 
     def __init__(self, geometry: Geometry, device: torch.device, concat_layout: bool = True) -> None:
