@@ -24,6 +24,7 @@ from epgate.receipts.schema import Receipt, Result, Verdict, worst
 # Each breakdown costs a deadline or a restart. Past these counts more of them would tell nothing new.
 MOST_BREAKDOWNS_IN_A_MODE = 2
 MOST_BREAKDOWNS_BEFORE_A_CASE_FINISHES = 6
+_IF_MENDED = "What it had loaded is not recorded, so if the mend is in another file, delete this run's receipt."
 
 # For each case whose facts must not depend on the world: the first world that ran it, and its facts there.
 WorldFacts = dict[tuple[object, ...], tuple[int, dict[str, str]]]
@@ -56,7 +57,7 @@ class Measurement:
         self._differs_from: dict[ModePlan, int] = {}  # the other world
         self._suite = suite_digest()
         self._breakdowns, self._any_finished = 0, False
-        self._outside_gates = [_failure_in("load", plan.subject.crash)] if plan.subject.crash else []
+        self._outside_gates = [_failure_in("load", f"{crash}\n{_IF_MENDED}")] if (crash := plan.subject.crash) else []
 
     def run(self, mode: ModePlan, progress: Progress = lambda case: None) -> Result:
         done: list[tuple[Case, CaseResult]] = []
