@@ -23,7 +23,7 @@ from epgate.harness.provenance.freshness import Checkout, Running
 from epgate.harness.provenance.interposer import preloading
 from epgate.harness.provenance.spec import parse
 from epgate.harness.provenance.suite import suite_digest
-from epgate.harness.run.signing import open_signer
+from epgate.harness.run.signing import open_signer, receipt_path
 from epgate.receipts import keys
 from epgate.receipts.schema import Code, Receipt
 
@@ -88,7 +88,11 @@ class Project:
         return Receipt.model_validate(record | fields)
 
     def measure(self, world=8, *, signing=None, out=None, **changes):
-        return (signing or self.signing).write(self.receipt(world, **changes), out or self.out)
+        return self.save(self.receipt(world, **changes), out, signing)
+
+    def save(self, receipt, out=None, signing=None):
+        (signing or self.signing).overwrite(receipt, path := receipt_path(receipt, out or self.out))
+        return path
 
     def measure_in_format_1(self, world=8, **changes):
         path = self.measure(world, **changes)

@@ -105,7 +105,7 @@ def test_a_receipt_holds_no_path_name_or_secret_and_its_options_still_match(proj
     path = project.measure(change={"delivery": {"notes": ["in /srv/cache/k.cu"]}}, subject={"options": options})
     receipt = project.receipt()
     failed = receipt.results[0].model_copy(update={"verdict": "failed", "reason": reason})
-    other = project.signing.write(receipt.model_copy(update={"results": (failed,)}), project.folder / "other")
+    other = project.save(receipt.model_copy(update={"results": (failed,)}), project.folder / "other")
     text = "".join(base64.b64decode(json.loads(file.read_bytes())["payload"]).decode() for file in (path, other))
     assert [word for word in ("alice", "sesame", str(project.folder), "/srv", "/opt") if word in text] == []
     assert 'File \\"mine.py\\", line 3' in text

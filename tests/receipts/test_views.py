@@ -142,7 +142,7 @@ def hostile(project):
     limits = {"widths": [HOSTILE], HOSTILE: HOSTILE}
     receipt = project.receipt(change=change, subject={"name": HOSTILE, "limits": limits}, setting={"gpu": HOSTILE})
     project.measure(out=project.folder / "old", subject={"name": HOSTILE})
-    project.signing.write(receipt, project.out)
+    project.save(receipt, project.out)
     (project.out / "<img src=x>\x1b\n::error::.json").touch()
     return receipt
 

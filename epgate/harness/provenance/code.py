@@ -17,10 +17,10 @@ from epgate.harness.provenance.events import LeftOut, LibraryUse, Mark, Use
 from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.looked_for import LookedFor
 from epgate.harness.provenance.naming import fixed_place, is_system
-from epgate.harness.provenance.observed import Observed, as_text, is_intermediate
+from epgate.harness.provenance.observed import Observed, is_intermediate
 from epgate.harness.provenance.option_paths import OptionPaths
 from epgate.harness.provenance.places import PACKAGE, find_module, home, site_of
-from epgate.harness.provenance.privacy import scrub
+from epgate.harness.provenance.privacy import encodable, scrub
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.provenance.trainer import KERNELS
 from epgate.receipts.schema import Code, FileCheck, Library, Place, SourceFile, Unbound, Variable
@@ -203,11 +203,11 @@ class _Binding:
         self._run.bound[best.path] = [
             SourceFile(
                 origin=place.origin,
-                path=as_text(place.path),
+                path=encodable(place.path),
                 sha256=use.sha256,
                 module=best.module or None,
                 on_import_path=best.has(Mark.ON_PATH) or best.has(Mark.BEHIND_PATH),
-                reached_by=reached_by and as_text(reached_by),
+                reached_by=reached_by and encodable(reached_by),
                 by_option=by_option,
                 check=check,
                 image_sha256=(check == "guard" and use.image_sha256) or None,
@@ -300,7 +300,7 @@ class _Binding:
         site = Path(site_of(uses[0].path) or "/")
         if not self._run.naming.in_project(site) or any(Mark.ON_PATH in use.marks.split() for use in uses):
             return None
-        return as_text(os.path.relpath(site, self._run.naming.folder)) if any(use.module for use in uses) else None
+        return encodable(os.path.relpath(site, self._run.naming.folder)) if any(use.module for use in uses) else None
 
     def _variables(self) -> Iterator[Variable]:
         values: dict[str, list[str | None]] = defaultdict(list)
@@ -313,7 +313,7 @@ class _Binding:
 
 
 def _copy(file: SourceFile, place: Place, check: FileCheck) -> SourceFile:
-    return SourceFile(origin=place.origin, path=as_text(place.path), sha256=file.sha256, check=check)
+    return SourceFile(origin=place.origin, path=encodable(place.path), sha256=file.sha256, check=check)
 
 
 def _unbound(reason: str, names: set[str]) -> Unbound:

@@ -9,8 +9,9 @@ from epgate.harness.provenance.digests import sha256_if_there
 from epgate.harness.provenance.events import LeftOut, Mark, Use
 from epgate.harness.provenance.libraries import Installations
 from epgate.harness.provenance.naming import PATTERN, WAY, fixed_place, is_system, matching
-from epgate.harness.provenance.observed import Observed, as_text, is_intermediate
+from epgate.harness.provenance.observed import Observed, is_intermediate
 from epgate.harness.provenance.places import PACKAGE, home, module_files
+from epgate.harness.provenance.privacy import encodable
 from epgate.receipts.schema import Listing, Place
 
 _MOST_MATCHES = 1000
@@ -63,7 +64,7 @@ class LookedFor:
 
     def _way(self, name: str) -> Iterator[Place]:
         if place := self._run.naming.way(Path(name), self._relative.get(name, "")):
-            yield place.model_copy(update={"path": as_text(place.path)})
+            yield place.model_copy(update={"path": encodable(place.path)})
         if way := self._run.by_option(Path(name)):
             yield Place(origin="subject", path=WAY + way)
 
@@ -88,7 +89,7 @@ class LookedFor:
             else:
                 yield from self._way(name)
                 place = self._run.naming.place(Use("file", name, "", marks=Mark.INSTALLED if installed else ""))
-                yield place.model_copy(update={"path": as_text(place.path)})
+                yield place.model_copy(update={"path": encodable(place.path)})
 
     def _is_passing(self, path: Path) -> bool:
         """Whether it lies where files come and go, or differ between machines."""
@@ -121,8 +122,8 @@ class LookedFor:
             inside = self._run.naming.in_project(folder) or folder.is_relative_to(PACKAGE)
             place = self._run.naming.place(Use("file", str(folder), ""))
             for each in dict.fromkeys((place, place if inside else fixed_place(folder), *self._way(str(folder)))):
-                path = as_text(f"{each.path}{PATTERN}{pattern}")
-                yield Listing(origin=each.origin, path=path, names=tuple(map(as_text, names)))
+                path = encodable(f"{each.path}{PATTERN}{pattern}")
+                yield Listing(origin=each.origin, path=path, names=tuple(map(encodable, names)))
 
     def _is_made(self, path: Path) -> bool:
         """By this run or an earlier one, or for this machine, so that another checkout need not have it."""
@@ -142,7 +143,7 @@ class LookedFor:
             if place.origin in ("subject", "epgate") and suffixes and folder.is_dir():
                 names = [path for path in folder.iterdir() if path.suffix in suffixes]
                 if not any(str(path) in self._run.made for path in names):
-                    listed = tuple(sorted(as_text(path.name) for path in names))
+                    listed = tuple(sorted(encodable(path.name) for path in names))
                     yield Listing(origin=place.origin, path=place.path, names=listed)
 
     def _shelves(self) -> Iterator[Listing]:
@@ -154,7 +155,7 @@ class LookedFor:
             else:
                 place = self._run.naming.place(Use("file", name, "", marks=Mark.INSTALLED))
                 yield Listing(
-                    origin=place.origin, path=as_text(f"{place.path}{PATTERN}*"), names=(*map(as_text, names),)
+                    origin=place.origin, path=encodable(f"{place.path}{PATTERN}*"), names=(*map(encodable, names),)
                 )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from epgate.harness.provenance.naming import FileNaming
 from epgate.harness.provenance.option_paths import OptionPaths
-from epgate.harness.provenance.privacy import scrub
+from epgate.harness.provenance.privacy import encodable, scrub
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.receipts.schema import SourceFile
 
@@ -34,7 +34,7 @@ class Observed:
 
     def by_option(self, path: Path) -> str | None:
         way = self.options.way_to(path)
-        return as_text(way) if way and scrub(way) == way else None
+        return encodable(way) if way and scrub(way) == way else None
 
 
 def is_intermediate(path: Path) -> bool:
@@ -42,8 +42,3 @@ def is_intermediate(path: Path) -> bool:
         os.path.exists(f"{p}/CMakeCache.txt") and not os.path.exists(f"{p}/CMakeLists.txt") for p in path.parents
     )
     return path.suffix in (".o", ".d") or "CMakeFiles" in path.parts or any(in_build_folder)
-
-
-def as_text(path: str) -> str:
-    """JSON cannot hold a name that is not UTF-8. Escaped, it is found nowhere, so it admits nothing."""
-    return path.encode(errors="backslashreplace").decode()

@@ -29,10 +29,14 @@ def is_secret(name: str, value: str) -> bool:
     return bool((_SECRET_NAME.search(name) and not short) or _SECRET.search(value))
 
 
+def encodable(text: str) -> str:
+    """The text with its lone surrogates escaped, as UTF-8 needs. A path so changed is found nowhere."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def scrub(text: str) -> str:
     """The text with paths cut down to what identifies the file, and without the user's name or any secret."""
-    text = text.encode(errors="backslashreplace").decode()
-    text = _SECRET.sub("<secret>", text)
+    text = _SECRET.sub("<secret>", encodable(text))
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) or "PRIVATE KEY-----" in value:
             for line in value.splitlines():

@@ -8,7 +8,7 @@ from typing import Any
 from epgate.harness.inputs.capture import Capture, Copied
 from epgate.harness.inputs.stored_weights import SAME_BYTES
 from epgate.harness.provenance.digests import digest_of
-from epgate.harness.run.case_result import encodable
+from epgate.harness.provenance.privacy import encodable
 from epgate.harness.views.text import count
 from epgate.oracles.experts import BY_EXPERT
 from epgate.receipts import schema

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from epgate.harness.provenance.privacy import encodable
 from epgate.harness.ranks.messages import CaseReport, RankDump
 from epgate.harness.ranks.pool import Replies
 from epgate.harness.ranks.stacks import parse_dump, waits_for_peers
@@ -37,11 +38,6 @@ class CaseResult:
     facts: dict[str, str] = field(default_factory=dict)
     seconds: float = 0.0
     peak_bytes: int | None = None  # the most device memory on one rank
-
-
-def encodable(text: str) -> str:
-    """The text with its lone surrogates escaped, since no UTF-8 file can hold them."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

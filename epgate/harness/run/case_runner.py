@@ -5,10 +5,11 @@ from typing import Any
 
 from epgate.gates.core.case import Case
 from epgate.harness.errors import CannotMeasure, UsageError
+from epgate.harness.provenance.privacy import encodable
 from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.cluster import START_SECONDS, Cluster
 from epgate.harness.ranks.pool import R, RankPool, Replies
-from epgate.harness.run.case_result import STILL_COMPILING, CaseResult, breakdown, encodable, judge
+from epgate.harness.run.case_result import STILL_COMPILING, CaseResult, breakdown, judge
 from epgate.harness.run.deadline import LEAST_SECONDS, default_deadline
 from epgate.harness.run.probe import SubjectInfo
 from epgate.subjects.protocols import Geometry

@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from epgate.harness.errors import CannotMeasure, UsageError
+from epgate.harness.provenance.privacy import encodable
 from epgate.harness.provenance.spec import SubjectSpec
 from epgate.harness.ranks import messages as m
 from epgate.harness.ranks.cluster import START_SECONDS, Cluster
 from epgate.harness.ranks.pool import RankPool
-from epgate.harness.run.case_result import STILL_COMPILING, breakdown, encodable
+from epgate.harness.run.case_result import STILL_COMPILING, breakdown
 from epgate.harness.run.deadline import LEAST_SECONDS
 from epgate.harness.run.request import Request
 from epgate.subjects.declaration import Declaration

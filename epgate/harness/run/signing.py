@@ -56,14 +56,6 @@ class Signing:
         """The environment for any process that loads a subject."""
         return {name: value for name, value in scrubbed_environment().items() if value != self.source}
 
-    def write(self, receipt: Receipt, out_dir: Path | str) -> Path:
-        """Sign the receipt into a new file under `out_dir`. A reader sees all of it or none."""
-        data = envelope.seal(_private(receipt), self.signer)
-        Path(out_dir).mkdir(parents=True, exist_ok=True)
-        while True:
-            if create(path := receipt_path(receipt, Path(out_dir)), data, 0o644):
-                return path
-
     def overwrite(self, receipt: Receipt, path: Path) -> None:
         """Sign the receipt into this file. A reader sees the old one or the new, even after a loss of power."""
         path.parent.mkdir(parents=True, exist_ok=True)
