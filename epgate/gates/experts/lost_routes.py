@@ -21,6 +21,7 @@ from epgate.subjects.declaration import Keeps, Per
 
 # The oracle is dear at a model's sizes: the tokens that it sees, the capacities that it tries, and on how many tokens.
 _SAMPLE, _TRIES, _CONFIRMING = 256, 8, 16
+_FEWEST = 2  # wrong tokens: some capacity fits almost any one lost route
 
 
 def explain_lost_routes(call: Call[ExpertBatch], tokens: Ints) -> str:
@@ -28,7 +29,9 @@ def explain_lost_routes(call: Call[ExpertBatch], tokens: Ints) -> str:
     batch, tokens = call.batch, np.sort(tokens[:: -(len(tokens) // _SAMPLE + 1)])  # with the last
     wrong = _is_wrong(call, batch, tokens)
     load, some = drops.load_of(call.instance, batch.routes, batch.weights), tokens[wrong][:_CONFIRMING]
-    for queues, room in islice(_capacities(load, call.instance.rank, tokens, wrong), _TRIES) if len(some) else ():
+    if len(some) < _FEWEST:
+        return ""
+    for queues, room in islice(_capacities(load, call.instance.rank, tokens, wrong), _TRIES):
         if not _is_wrong(call, batch.with_ids(np.where(queues.kept(), load.ids, -1)), some).any():
             return f"The output fits a capacity. {drops.advice(queues, room)}, and add dropped(self)"
     return ""
