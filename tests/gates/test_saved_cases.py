@@ -29,6 +29,14 @@ def test_a_large_failure_shrinks_to_one_token(measure, tmp_path, subject, gate):
     assert len(tensors["x"]) == 1 and path.stat().st_size < 2**22
 
 
+def test_a_fault_that_only_a_gates_own_check_finds_is_saved_with_its_tensors(measure, tmp_path):
+    subject = "epgate.subjects.faults.experts:ActivationTruncated"
+    measure(1, subject=[subject], gate=["arithmetic"], shrink=[120])
+    (path,) = (tmp_path / "out/cases").iterdir()
+    header, tensors = read_case(path)
+    assert len(tensors["x"]) == 1 and (tensors["expert_ids"] >= 0).all() and "rounded to nearest" in header.reason
+
+
 def test_a_wrong_value_is_not_shrunk_into_an_error():
     wrong = CaseResult("failed", "experts, rank 0: the output at token 7, column 0: actual 1", "experts")
     raised = replace(wrong, reason="ranks 0-1 raised in experts: RuntimeError: no elements")

@@ -5,13 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from epgate.gates.core.case import Case, RoutingSample
+from epgate.gates.core.case import Case, CaseBuilder, RoutingSample
 from epgate.gates.core.driver import batch_of
 from epgate.gates.inputs import saved
+from epgate.gates.inputs.own_checks import OWN_CHECKS
 from epgate.gates.round_trip import round_trip
 from epgate.gates.router.recipes import FAMILIES
 from epgate.harness.errors import UsageError
 from epgate.harness.run.saved_case import Header, read_case, write_case
+from epgate.harness.run.shrink import describing
+from epgate.subjects.faults import combine_memory, experts
 from epgate.subjects.faults.blocks import PlainBlock
 from epgate.subjects.faults.combines import Combine
 from epgate.subjects.faults.experts_sound import LoopInBF16, LoopOnRanks
@@ -30,6 +33,7 @@ BATCHES = [
     (AnyFormInBF16, OPENAI, "exact"),
     (AnyFormInBF16, {"activation": Activation("situ", beta=4.0, linear_beta=25.0)}, "exact"),
     *((AnyFormat, {"format": name, "hidden": 64, "intermediate": 32}, "exact") for name in ("fp8-block", "nvfp4")),
+    (AnyFormat, {"format": "nvfp4", "hidden": 64, "intermediate": 32}, "every code"),
     (LoopOnRanks, {}, "exact"),
     (RedundantExperts, {}, "exact"),
     (RedundantExperts, {}, "noise"),
@@ -99,3 +103,32 @@ def test_large_stacks_hold_only_the_experts_that_are_used(written, replayed, mon
     ):
         with pytest.raises(UsageError, match=f"damaged: {min(used)}"):
             read_case(write_case(tmp_path, header, spoilt))
+
+
+@pytest.mark.parametrize(
+    ("sound", "fault", "gate", "label"),
+    [
+        (LoopInBF16, experts.GeluForSilu, "activation", "every gate value"),
+        (LoopInBF16, experts.ActivationTruncated, "arithmetic", "one rounding, to nearest"),
+        (LoopInBF16, experts.SplitKInBF16, "arithmetic", "long GEMM sums that cancel"),
+        (LoopInBF16, experts.SplitKInArrivalOrder, "rerun", "5 times"),
+        (LoopInBF16, experts.WeightStridesIgnored, "right-or-refused", "w_down stored with its last two axes"),
+        (Combine, combine_memory.StridesIgnored, "right-or-refused", "rows as a slice"),
+    ],
+)
+def test_a_gates_own_check_tells_sound_from_faulty_on_part_of_a_file(context_of, tmp_path, sound, fault, gate, label):
+    module, declared = OWN_CHECKS[gate], context_of(sound).declared
+    case = next(one for one in module.cases(CaseBuilder(SMALL, 1, "cpu", declared, "balanced")) if label in one.label)
+    batch = next(module.batches(context_of(sound, case).spec))
+    about = {"subject": "", "options": {}, "device": "cpu", "world": 1, "on_ranks": False, "reason": "", "seed": 0}
+    case = replace(case, params=case.params | {"checked_by": gate})
+    header = describing(Header(kind=declared.kind, gate=gate, case=case, **about), batch)
+    tensors = saved.write_out(batch, case.geometry)
+    cut = {name: tensor[1::2].clone() if name in saved.BY_TOKEN else tensor for name, tensor in tensors.items()}
+    path = write_case(tmp_path, header, cut)
+    for subject in (sound, fault):
+        saved.run(context := context_of(subject, read_case(path)[0].reading(path), seed=1))
+        assert context.check.elements and bool(context.check.findings) == (subject is fault)
+    unknown = replace(header.case, params=header.case.params | {"checked_by": "os"})
+    with pytest.raises(UsageError, match="damaged: checked_by"):
+        read_case(write_case(tmp_path, header.model_copy(update={"case": unknown}), cut))

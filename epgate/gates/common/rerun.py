@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance, batch_of, driver_of, run_case
 from epgate.gates.core.snapshot import Snapshot
+from epgate.gates.inputs.batch import Batch
 
 ADVICE = 'If results may vary, declare limits = {"deterministic": False}'
 _FORWARD = {"out": "the output", "expert_ids": "the choice of experts"}
@@ -19,11 +20,20 @@ def cases(builder: CaseBuilder) -> Iterator[Case]:
     yield from driver.own_cases("rerun", builder)
 
 
+def batches(spec: InputSpec) -> Iterator[Batch]:
+    if "repeats" in spec.case.params:
+        yield batch_of(spec, "sensitive")
+
+
 def run(context: RankContext) -> None:
-    if "repeats" not in context.params:
+    if "repeats" in context.params:
+        run_on(context, next(batches(context.spec)))
+    else:
         run_case(context)
-        return
-    instance, batch, check = Instance(context), batch_of(context.spec, "sensitive"), context.check
+
+
+def run_on(context: RankContext, batch: Batch) -> None:
+    instance, check = Instance(context), context.check
     first = instance.call(batch, wants=True).run()
     stage, kept = first.stage, {name: (result, Snapshot(result)) for name, result in first.results.items()}
     del first  # all but its results may be gigabytes

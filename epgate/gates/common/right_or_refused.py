@@ -100,14 +100,21 @@ def _odd(call: Call[Any], tensor: Tensor) -> Tensor:
     return tensor
 
 
+def batches(spec: InputSpec) -> Iterator[Batch]:
+    if "odd" in spec.case.params:
+        yield _batch(spec, driver_of(spec.declared.kind).skips_stray_ids)
+
+
 def run(context: RankContext) -> None:
-    params = context.params
-    if "odd" not in params:
+    if "odd" in context.params:
+        run_on(context, next(batches(context.spec)))
+    else:
         run_case(context)
-        return
-    instance = Instance(context)
-    driver = instance.driver
-    call = instance.call(_batch(context.spec, driver.skips_stray_ids), params.get("wants", False))
+
+
+def run_on(context: RankContext, batch: Batch) -> None:
+    instance, params = Instance(context), context.params
+    driver, call = instance.driver, instance.call(batch, params.get("wants", False))
     call.present = lambda name, tensor: _odd(call, tensor) if name == params["name"] else tensor
     call.inspect = False
     if params["odd"] == "past" and not driver.skips_stray_ids:  # no answer is right

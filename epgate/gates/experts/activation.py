@@ -1,6 +1,7 @@
 """Are the activation and its slopes the formula's, at every gate and up value that matters?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.call import Call
-from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.check import Bounded, NotMeasured
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance
-from epgate.gates.experts.diagonal import diagonal_batch, width
+from epgate.gates.experts.diagonal import diagonal_batch, pairs_of, width
 from epgate.gates.experts.form import formula
 from epgate.gates.experts.lookalike import rule_out_lookalike
+from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import routes_of
 from epgate.gates.inputs.sizes import model_widths, small
 from epgate.gates.quantised.stacks import quantises_activations
@@ -67,41 +69,53 @@ def _pairs(curves: Formula) -> Tensor:
     return torch.stack([gates, beside[0], beside[1], ups], dim=1).view(-1, 2)
 
 
-def run(context: RankContext) -> None:
-    if context.params.get("may_refuse"):  # a kernel may be built for its model's limit, if it says so
-        with context.right_or_refused(context.case.label):
-            _sweep(context)
-    else:
-        _sweep(context)
-
-
-def _sweep(context: RankContext) -> None:
-    if quantises_activations(context.geometry):  # then x cannot hold every value, and the oracle has the bounds
-        Instance(context).call(sweeping_batch(context.spec, routes_of(context.spec))).run()
+def batches(spec: InputSpec) -> Iterator[Batch]:
+    geometry, params, routes = spec.geometry, spec.case.params, routes_of(spec)
+    if quantises_activations(geometry):  # then x cannot hold every value, and the oracle has the bounds
+        yield sweeping_batch(spec, routes)
         return
-    instance, count, curves = Instance(context), width(context.geometry), formula(context.geometry)
-    if not count:
+    if not (count := width(geometry)):
+        return
+    values, tokens = _pairs(formula(geometry)), len(routes.ids)
+    starts = range(0, len(values), tokens * count)
+    for start in starts if params.get("every") else starts[: params.get("calls") or 1]:
+        x = values[(start + torch.arange(tokens * count)) % len(values)].view(tokens, count, 2).mT
+        yield diagonal_batch(geometry, routes, x, torch.ones(tokens), torch.ones(3, count))
+
+
+def run(context: RankContext) -> None:
+    if not (width(context.geometry) or quantises_activations(context.geometry)):
         raise NotMeasured("a gate and an up value need a column each, and H is 1")
-    routes, values = routes_of(context.spec), _pairs(curves)
-    shape, name = (len(routes.ids), count), context.geometry.activation.name
-    starts, calls = range(0, len(values), shape[0] * count), context.params.get("calls")
-    for start in starts if context.params.get("every") else starts[: calls or 1]:
-        x = values[(start + torch.arange(shape[0] * count)) % len(values)].view(*shape, 2).mT
-        batch = diagonal_batch(context.geometry, routes, x, torch.ones(len(x)), torch.ones(3, count))
-        call = instance.call(batch, context.params.get("wants", False)).run(oracle=False)
-        at = call.intact
-        x = x[call.span][at]
-        value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
-        _compare(call, "experts", name, call.out[at, :count], x, value)
-        if not calls:  # one token has too few values to tell
-            rule_out_lookalike(call, curves, x[:, 0])
-        if (d_x := call.results.get("x")) is not None:
-            if by_up:
-                _compare(call, "backward", f"the slope of {name} in up", d_x[at, count : 2 * count], x, by_up)
-            _compare(
-                call, "backward", f"the slope of {name}" + " in the gate" * bool(by_up), d_x[at, :count], x, by_gate
-            )
-        context.tick()
+    _sweep(context, batches(context.spec))
+
+
+def run_on(context: RankContext, batch: Batch) -> None:
+    _sweep(context, [batch])
+
+
+def _sweep(context: RankContext, batches: Iterable[Batch]) -> None:
+    # A kernel may be built for its model's limit, if it says so.
+    with context.right_or_refused(context.case.label) if context.params.get("may_refuse") else nullcontext():
+        instance = Instance(context)
+        for batch in batches:
+            if quantises_activations(context.geometry):
+                instance.call(batch).run()
+            else:
+                _judge(instance.call(batch, context.params.get("wants", False)).run(oracle=False))
+            context.tick()
+
+
+def _judge(call: Call[Any]) -> None:
+    count, curves, name = width(call.geometry), formula(call.geometry), call.geometry.activation.name
+    at, x = call.intact, pairs_of(call)
+    value, by_gate, by_up = _expected(curves, x[:, 0], x[:, 1])
+    _compare(call, "experts", name, call.out[at, :count], x, value)
+    if not call.context.params.get("calls"):  # one token has too few values to tell
+        rule_out_lookalike(call, curves, x[:, 0])
+    if (d_x := call.results.get("x")) is not None:
+        if by_up:
+            _compare(call, "backward", f"the slope of {name} in up", d_x[at, count : 2 * count], x, by_up)
+        _compare(call, "backward", f"the slope of {name}" + " in the gate" * bool(by_up), d_x[at, :count], x, by_gate)
 
 
 def _expected(curves: Formula, gates: Tensor, ups: Tensor) -> tuple[Interval, Interval, Interval | None]:

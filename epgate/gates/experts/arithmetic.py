@@ -3,22 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from epgate.gates.combine.diagnosis import explain_sum
-from epgate.gates.core.case import Case, CaseBuilder
+from epgate.gates.core.call import Call
+from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.check import Bounded, axes
 from epgate.gates.core.chunks import Ints
 from epgate.gates.core.context import RankContext
 from epgate.gates.core.driver import Instance, Sizes, batch_of
 from epgate.gates.experts.batch import ExpertBatch
-from epgate.gates.experts.diagonal import diagonal_batch, width
+from epgate.gates.experts.diagonal import diagonal_batch, factors_of, pairs_of, width
 from epgate.gates.experts.form import exact_point, formula, halves, odd_part, power_above, power_below
 from epgate.gates.experts.probe import arriving, weighted_sum
 from epgate.gates.inputs import rows
+from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import routes_for, routes_of
 from epgate.gates.inputs.scripted import WITNESS_TOKENS, witness_tokens
 from epgate.gates.inputs.sizes import fitted, model_widths
@@ -68,13 +71,25 @@ def _quantised_cases(builder: CaseBuilder, sizes: Sizes) -> Iterator[Case]:
             yield builder.case(family, None, sizes, family=family)
 
 
+def batches(spec: InputSpec) -> Iterator[Batch]:
+    """There is none for a sum over slots, which is read from several calls."""
+    if check := spec.case.params.get("check"):
+        makers = {"rounding": _rounding_batch, "accumulator": _accumulator_batch}
+        yield makers[check](spec) if check in makers else batch_of(spec, "every code")
+
+
 def run(context: RankContext) -> None:
-    checks = {"rounding": _rounding, "accumulator": _accumulator, "codes": _lone_products}
-    checks.get(context.params.get("check", ""), _slot_sum)(Instance(context))
+    if "check" in context.params:
+        run_on(context, next(batches(context.spec)))
+    else:
+        _slot_sum(Instance(context))
 
 
-def _lone_products(instance: Instance) -> None:
-    instance.call(batch_of(instance.spec, "every code")).run()
+def run_on(context: RankContext, batch: Batch) -> None:
+    judge = {"rounding": _rounding, "accumulator": _accumulator}.get(context.params["check"])
+    call = Instance(context).call(batch).run(oracle=judge is None)
+    if judge:
+        judge(call)
 
 
 def _takes_any_term(geometry: Geometry) -> bool:
@@ -128,10 +143,10 @@ def _scale(exact: Monomial) -> float:
     return power_below(exact.most / 8) if exact.most < math.inf else power_above(max(exact.least, 1))
 
 
-def _rounding(instance: Instance) -> None:
+def _rounding_batch(spec: InputSpec) -> ExpertBatch:
     """Of an output's six factors, two use all 8 bits. Wherever they meet, their product is rounded just once."""
-    routes, count = routes_of(instance.spec), width(instance.geometry)
-    rng, tokens = np.random.default_rng([instance.context.seed, 13]), len(routes.ids)
+    routes, count, curves = routes_of(spec), width(spec.geometry), formula(spec.geometry)
+    rng, tokens = np.random.default_rng([spec.seed, 13]), len(routes.ids)
 
     def full(used: np.ndarray) -> Tensor:
         return torch.from_numpy(np.where(used, (2 * rng.integers(64, 128, used.shape) + 1) / 128, 1.0))
@@ -143,25 +158,29 @@ def _rounding(instance: Instance) -> None:
     first = rng.random((tokens, count)) < 0.5
     in_x = np.stack([(left == 2) | (left == 1) & first, (left == 2) | (left == 1) & ~first], axis=1)
     x, factors, weights = full(in_x), full(in_weights), full(in_router)
-    geometry, signs = instance.geometry, torch.from_numpy(rng.choice([-1.0, 1.0], (tokens, count)))
-    curves, point, on_input = formula(geometry), exact_point(geometry), geometry.weight_on_input
-    # How many factors of 8 bits meet in each output. Only a power of its argument passes them through a curve.
-    met = torch.from_numpy(in_weights[2] + in_router[:, None] * (1 - on_input) + (odd_part(point.activation) > 1))
-    exact = factors[2] * (1.0 if on_input else weights[:, None])
+    signs = torch.from_numpy(rng.choice([-1.0, 1.0], (tokens, count)))
     for half, curve in enumerate(filter(None, (curves.gate, curves.up))):
         x[:, half] *= _scale(curve.exact) * (signs if half else 1.0)
-        argument = x[:, half] * factors[half] * (weights[:, None] if on_input else 1.0)
+    return diagonal_batch(spec.geometry, routes, x, weights, factors)
+
+
+def _rounding(call: Call[Any]) -> None:
+    x, factors = pairs_of(call), factors_of(call)
+    weights = call.batch.weights[call.span][call.intact].sum(dim=1, keepdim=True).double()
+    in_x, in_weights, in_router = ((torch.frexp(part).mantissa.abs() > 0.5).int() for part in (x, factors, weights))
+    curves, point, on_input = formula(call.geometry), exact_point(call.geometry), call.geometry.weight_on_input
+    # How many factors of 8 bits meet in each output. Only a power of its argument passes them through a curve.
+    met = in_weights[2] + in_router * (1 - on_input) + int(odd_part(point.activation) > 1)
+    exact = factors[2] * (1.0 if on_input else weights)
+    for half, curve in enumerate(filter(None, (curves.gate, curves.up))):
+        argument = x[:, half] * factors[half] * (weights if on_input else 1.0)
         power = 0 if curve.exact.shift else curve.exact.power
-        met += power * torch.from_numpy(1 * in_x[:, half] + in_weights[half] + on_input * in_router[:, None])
+        met += power * (in_x[:, half] + in_weights[half] + on_input * in_router)
         exact = exact * (curve.exact.factor * argument.sign() * argument.abs() ** power + curve.exact.shift)
     # Where more than two meet, a rounding for each but one comes before the last.
     slack = exact.abs() * torch.where(met > 2, (1 + bounds.BF16) ** (met - 1).double() - 1, TF32)
-    call = instance.call(diagonal_batch(instance.geometry, routes, x, weights, factors)).run(oracle=False)
-    what, want = (
-        "a product of BF16 numbers, which must be rounded to nearest,",
-        Bounded(exact[call.span][call.intact], slack[call.span][call.intact]),
-    )
-    instance.check.near("experts", what, call.out[call.intact, :count], want, axes("token", "column"))
+    what, got = "a product of BF16 numbers, which must be rounded to nearest,", call.out[call.intact, : x.shape[2]]
+    call.check.near("experts", what, got, Bounded(exact, slack), axes("token", "column"))
 
 
 def _cancelling(rng: np.random.Generator, length: int) -> Tensor:
@@ -172,10 +191,10 @@ def _cancelling(rng: np.random.Generator, length: int) -> Tensor:
     return torch.from_numpy(np.pad(terms, ((0, 0), (0, 1)))).bfloat16()
 
 
-def _accumulator(instance: Instance) -> None:
+def _accumulator_batch(spec: InputSpec) -> ExpertBatch:
     """Every sum of every GEMM climbs far past 8 bits and returns to a small number. In FP32 it is exact."""
-    geometry, routes = instance.geometry, routes_of(instance.spec)
-    rng, (tokens, slots) = np.random.default_rng([instance.context.seed, 14]), routes.ids.shape
+    geometry, routes = spec.geometry, routes_of(spec)
+    rng, (tokens, slots) = np.random.default_rng([spec.seed, 14]), routes.ids.shape
     hidden, inner = geometry.hidden, geometry.intermediate
     wide, narrow = _cancelling(rng, hidden), _cancelling(rng, inner)
     point, first_rows = exact_point(geometry), halves(geometry) * inner
@@ -194,15 +213,23 @@ def _accumulator(instance: Instance) -> None:
 
     ones, chosen = rows.constant(1.0, hidden), np.arange(tokens) % slots
     weights = torch.from_numpy(np.arange(slots) == chosen[:, None]).float()
-    batch = ExpertBatch(routes=routes, weights=weights, x=ones, grad=ones, experts=experts, literal=True)
-    call = instance.call(batch).run(oracle=False)
+    return ExpertBatch(routes=routes, weights=weights, x=ones, grad=ones, experts=experts, literal=True)
+
+
+def _accumulator(call: Call[Any]) -> None:
+    geometry, activation, at = call.geometry, exact_point(call.geometry).activation, call.intact.numpy()
+    chosen = call.ids[at, call.batch.weights[call.span][at].numpy().argmax(axis=1)]
+    exact, scale = torch.zeros(len(at), geometry.hidden, dtype=torch.float64), power_below(activation)
+    climb = 0.0
+    for expert in np.unique(chosen):
+        (down,) = call.batch.experts(expert[None], call.device)[1]
+        exact[torch.from_numpy(chosen == expert)] = activation * down[:, -1].double().cpu()
+        climb = max(climb, scale * float(down[:, :-1].abs().sum(dim=1, dtype=torch.float32).max()) / 2 + 8)
     cause = "If the other gates pass, a GEMM keeps its partial sums in less than FP32"
-    if instance.context.device.type == "cuda":
+    if call.device.type == "cuda":
         cause += " (cuBLAS does unless allow_bf16_reduced_precision_reduction is off)"
     # An activation of several bits leaves FP32 less room, and past 24 bits its sums round too.
-    factor, climb = point.activation / scale, float(narrow.double().abs().sum(dim=1).max()) / 2 + 8
-    slack = 2 * climb * factor * bounds.growth(fp32=2 * inner) * (climb * odd_part(factor) > 2**24)
-    want = Bounded(factor * totals[routes.ids[np.arange(tokens), chosen]][call.span][call.intact], slack)
-    instance.check.near(
-        "experts", "the output", call.out[call.intact], want, axes("token", "column"), explain=lambda _: cause
-    )
+    factor = activation / scale
+    slack = 2 * climb * factor * bounds.growth(fp32=2 * geometry.intermediate) * (climb * odd_part(factor) > 2**24)
+    want = Bounded(exact, slack)
+    call.check.near("experts", "the output", call.out[at], want, axes("token", "column"), explain=lambda _: cause)

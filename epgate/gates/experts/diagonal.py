@@ -3,10 +3,14 @@
 Channel c reads its gate from column c and its up value from column c + C, and writes to column c.
 """
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from epgate.gates.core.chunks import Ints
+from epgate.gates.core.call import Call
+from epgate.gates.core.chunks import CPU, Ints
 from epgate.gates.experts.batch import ExpertBatch
 from epgate.gates.experts.form import shapes
 from epgate.gates.inputs import rows
@@ -46,3 +50,17 @@ def diagonal_batch(geometry: Geometry, routes: Routes, x: Tensor, weights: Tenso
         grad=rows.constant(1.0, geometry.hidden),
         experts=experts,
     )
+
+
+def pairs_of(call: Call[Any]) -> Tensor:
+    """FP64 [n,2,C]: a diagonal batch's `x`, for this rank's intact tokens."""
+    count, x = width(call.geometry), rows.rows_at(call.batch.x, call.tokens[call.intact.numpy()], CPU)
+    return x[:, : 2 * count].double().reshape(len(x), 2, count)
+
+
+def factors_of(call: Call[Any]) -> Tensor:
+    """FP64 [3,C]: a diagonal batch's `factors`. With no gate, the second row is the first."""
+    geometry, at = call.geometry, torch.arange(width(call.geometry), device=call.device)
+    (gate_up,), (down,) = call.batch.experts(np.array([call.batch.routes.ids.max(initial=0)]), call.device)
+    up = gate_up[geometry.intermediate + at, len(at) + at] if geometry.activation.gated else gate_up[at, at]
+    return torch.stack([gate_up[at, at], up, down[at, at]]).cpu().double()

@@ -22,6 +22,7 @@ from epgate.gates.experts.form import shapes
 from epgate.gates.inputs import rows
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.held import Held, Tensors
+from epgate.gates.inputs.own_checks import OWN_CHECKS
 from epgate.gates.inputs.routing import Routes
 from epgate.gates.inputs.scripted import LAYOUTS, ScriptedBatch
 from epgate.gates.quantised.encoding import Calibrated
@@ -257,4 +258,7 @@ def _block(held: Held, spec: InputSpec, common: dict[str, Any], experts: ExpertB
 
 def run(context: RankContext) -> None:
     batch = read_in(Held([context.params["file"]]), context.spec)
-    (run_captured if context.params.get("captured") else round_trip)(context, batch)
+    if gate := context.params.get("checked_by"):
+        OWN_CHECKS[gate].run_on(context, batch)
+    else:
+        (run_captured if context.params.get("captured") else round_trip)(context, batch)

@@ -55,13 +55,17 @@ class Cutter:
         return self._keeps(self.header, self.tensors, None)
 
     def cut(self) -> None:
+        checked_by = self.header.case.params.get("checked_by")
+        if checked_by == "right-or-refused" and self.header.world > 1:
+            return  # a sound subject may refuse an odd input, so every rank must keep one
         if (token := named_token(self.header.reason, self.tensors["ranks"].numpy())) is not None:
             self._keeps_tokens(self._places == self._places[token])
         # A first pass leaves few enough tokens to fit on fewer ranks, where each further try is cheaper.
         self._fewer_tokens(finest=False)
         self._fewer_ranks()
         self._fewer_tokens(finest=True)
-        if self.limits.inactive_slots and "expert_ids" in self.tensors:
+        # A gate's own check counts on the slots that it filled.
+        if self.limits.inactive_slots and "expert_ids" in self.tensors and not checked_by:
             self._fewer_slots()
 
     @property

@@ -13,6 +13,7 @@ from safetensors.torch import save
 from epgate.gates.core.case import Case, CaseBuilder
 from epgate.gates.core.catalogue import Gate
 from epgate.gates.inputs.held import Tensors
+from epgate.gates.inputs.own_checks import OWN_CHECKS
 from epgate.gates.inputs.saved import BY_EXPERT, layout
 from epgate.harness.errors import UsageError
 from epgate.harness.run.signing import create
@@ -103,6 +104,8 @@ def _inconsistency(header: Header, tensors: Tensors) -> str | None:
         header.kind, ()
     ):
         return "its header does not describe its tensors"
+    if params.get("checked_by") not in (None, *OWN_CHECKS):
+        return f"checked_by must be one of {', '.join(OWN_CHECKS)}"
     due = layout(count, geometry, params)
     for stack in (stack for stack in BY_EXPERT if stack in due and stack not in tensors):
         (_, *shape), dtype = due.pop(stack)

@@ -12,6 +12,7 @@ from epgate.gates.core.case import CaseBuilder, InputSpec
 from epgate.gates.core.driver import batch_of
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.held import Tensors
+from epgate.gates.inputs.own_checks import OWN_CHECKS
 from epgate.gates.inputs.routing import dealt
 from epgate.gates.inputs.saved import params_of, write_out, written_bytes
 from epgate.harness.run.case_runner import CaseRunner
@@ -24,7 +25,7 @@ _QUICK_BYTES = 8 << 20  # above this, a case is first tried at fewer ranks and t
 _SMALL_BYTES = 32 << 20  # above this, expert weights that the seed gives again are not written out
 _SUMS = ("transport", "combine")
 # Their cases are the driver's batch for the case's values, sent once or several times.
-_OF_ONE_BATCH = ("forward", "choice", "gradients", "accumulation", "plan", "slots")
+_OF_ONE_BATCH = ("forward", "choice", "gradients", "accumulation", "plan", "slots", "codes")
 _OF_THE_RUN = (
     "files",
     "span",
@@ -44,7 +45,7 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     if declared is None:
         raise ValueError("a subject that never loaded has no case to save")
     writable = [failure for failure in measured.failures if _is_writable(failure, declared)]
-    failure = (writable or measured.failures)[0]
+    failure = (writable or [one for one in measured.failures if _own_check(one)] or measured.failures)[0]
     header = Header(
         subject=plan.subject.spec.given,
         kind=declared.kind,
@@ -64,6 +65,8 @@ def save_failure(measured: Measurement) -> tuple[Path, Header, int | None]:
     most = MAX_BYTES if plan.capture or declared.kind in _SUMS else _SMALL_BYTES
     if writable and _bytes(failure, header, declared) <= most:
         header, tensors = _written_out(measured, failure, declared, header)
+    elif not writable and (gate := _own_check(failure)):
+        header, tensors = _written_for_own_check(measured, failure, declared, header, gate)
     measured.runner.cluster.stop_ranks()
     if plan.capture and not tensors:
         raise NotSaved(f"no part of the capture that fits {MAX_BYTES >> 20} MiB was found to fail; raise --shrink")
@@ -75,13 +78,26 @@ def _is_writable(failure: FailedCase, declared: Declaration) -> bool:
     params, has_batch = failure.case.params, hasattr(importlib.import_module(failure.mode.module), "batch")
     if declared.kind in _SUMS:
         return has_batch
-    plain = not params.keys() & {"script", "may_refuse"}
+    plain = not params.keys() & {"script", "may_refuse", "calls", "resolution"}
     return plain and (has_batch or failure.mode.gate.name in _OF_ONE_BATCH) and params.get("inputs") != "activation"
+
+
+def _own_check(failure: FailedCase) -> str | None:
+    """The gate that can check this case on saved tensors in its own way, if there is one."""
+    gate, params = failure.mode.gate, failure.case.params
+    name: str = params.get("inputs", gate.name)  # `gradients` sends other gates' inputs back
+    module = OWN_CHECKS.get(name)
+    is_its_own = module and ("inputs" in params or module.__name__ == failure.mode.module)
+    return name if is_its_own and not params.keys() & {"script", "family"} else None
+
+
+def _spec(header: Header, declared: Declaration) -> InputSpec:
+    return InputSpec(header.case, header.world, header.seed, declared.in_format(header.case.geometry.format))
 
 
 def _batch(failure: FailedCase, header: Header, declared: Declaration) -> Batch:
     make = getattr(importlib.import_module(failure.mode.module), "batch", batch_of)
-    return make(InputSpec(header.case, header.world, header.seed, declared.in_format(header.case.geometry.format)))
+    return make(_spec(header, declared))
 
 
 def _bytes(failure: FailedCase, header: Header, declared: Declaration) -> int:
@@ -103,13 +119,35 @@ def _written_out(
     cutter = Cutter(
         measured, failure.result, declared, describing(header, batch), write_out(batch, header.case.geometry)
     )
-    # Ranks on other nodes cannot read the candidates.
-    can_try = not failure.result.hung and len(set(measured.runner.cluster.nodes)) == 1
+    can_try = _can_try(measured, failure)
     if not (declared.kind in _SUMS or measured.plan.capture or (can_try and cutter.reproduces())):
         return header, {}
     if can_try:
         cutter.cut()
     return cutter.header, cutter.tensors
+
+
+def _written_for_own_check(
+    measured: Measurement, failure: FailedCase, declared: Declaration, header: Header, gate: str
+) -> tuple[Header, Tensors]:
+    """With the first of the case's batches that fails on its own, cut down; or as it was."""
+    checked = header.model_copy(update={"case": replace(header.case, params=header.case.params | {"checked_by": gate})})
+    geometry, end = header.case.geometry, time.monotonic() + measured.request.shrink
+    for batch in OWN_CHECKS[gate].batches(_spec(header, declared)) if _can_try(measured, failure) else ():
+        if written_bytes(batch, geometry) > _SMALL_BYTES:
+            break
+        cutter = Cutter(measured, failure.result, declared, describing(checked, batch), write_out(batch, geometry))
+        if cutter.reproduces():
+            cutter.cut()
+            return cutter.header, cutter.tensors
+        if time.monotonic() >= end:
+            break
+    return header, {}
+
+
+def _can_try(measured: Measurement, failure: FailedCase) -> bool:
+    """Ranks on other nodes cannot read the candidates."""
+    return not failure.result.hung and len(set(measured.runner.cluster.nodes)) == 1
 
 
 def _smaller_run(measured: Measurement, failure: FailedCase, declared: Declaration, header: Header) -> Header:
