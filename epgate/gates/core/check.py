@@ -126,11 +126,14 @@ class Checker:
         if got.shape != want.shape or got.dtype != want.dtype:
             problem = f"{what} is {got.dtype} {list(got.shape)}, required {want.dtype} {list(want.shape)}"
             return self.that(stage, False, problem, "shape")
-        if want.is_copy:
-            return self.bits(stage, what, got.content, want.content, explain=lambda _: advice)
-        self.count("fingerprint", len(want.content))
-        if not len(rows := (got.content != want.content).nonzero()):
+        if torch.equal(got.content, want.content):
+            self.count("bits" if want.is_copy else "fingerprint", want.content.numel())
             return True
+        if want.is_copy:
+            values = got.content.view(got.dtype), want.content.view(want.dtype)
+            return self.bits(stage, what, *values, explain=lambda _: advice)
+        self.count("fingerprint", len(want.content))
+        rows = (got.content != want.content).nonzero()
         self.fail(stage, f"{what} differs in row {int(rows[0])}; {len(rows)} rows differ. {advice}".rstrip(". "))
         return False
 
@@ -150,9 +153,10 @@ class Checker:
             problem = f"{what} is {got.dtype} {list(got.shape)}, required {want.dtype} {list(want.shape)}"
             return self.that(stage, False, problem, "shape")
         self.count("bits", want.numel())
-        got, want = got.detach(), want.detach().to(got.device)
+        want = want.to(got.device)
         if torch.equal(raw(got), raw(want)):
             return True
+        got, want = got.detach(), want.detach()
         wrong = raw(got) != raw(want)
         if any_nan:
             wrong &= ~(got.isnan() & want.isnan())

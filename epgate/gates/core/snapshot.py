@@ -14,7 +14,7 @@ _MOST_COPIED = 2**21  # elements
 
 def raw(tensor: Tensor) -> Tensor:
     """The same bytes as integers, so that NaN equals itself and -0 differs from +0."""
-    return tensor.detach().view(_INTEGER[tensor.element_size()])
+    return tensor.view(_INTEGER[tensor.element_size()])
 
 
 @lru_cache(16)
@@ -40,12 +40,12 @@ def fingerprints(rows: Tensor) -> Tensor:
 
 
 class Snapshot:
-    """A copy of a small tensor, or the fingerprints of a large one's rows."""
+    """A copy of a small tensor's bits, or the fingerprints of a large one's rows."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
         self.is_copy = tensor.numel() <= _MOST_COPIED or tensor.dim() < 2
-        self.content = tensor.detach().clone() if self.is_copy else fingerprints(tensor.detach().flatten(0, -2))
+        self.content = raw(tensor).clone() if self.is_copy else fingerprints(tensor.detach().flatten(0, -2))
 
     def to_bytes(self) -> bytes:
-        return raw(self.content).cpu().contiguous().numpy().tobytes()
+        return self.content.cpu().contiguous().numpy().tobytes()

@@ -115,8 +115,8 @@ def whole_batch(
     return ExpertBatch(
         routes=routes,
         weights=torch.from_numpy(weights * np.float32(steps.weights)),
-        x=lambda tokens, slots: columns.spread(x(tokens, slots), -1),
-        grad=sparse_grad,
+        x=rows.tabulated(lambda tokens, slots: columns.spread(x(tokens, slots), -1), len(weights), geometry.hidden),
+        grad=rows.tabulated(sparse_grad, len(weights), geometry.hidden),
         experts=remembered(partial(stacks, True), geometry),
         biases=with_down_bias() if geometry.bias else None,
         gated=geometry.activation.gated,

@@ -92,8 +92,9 @@ class _Sampler:
         """Where repeats are rare, this costs K numbers a token and not E."""
         ids, again = np.empty((tokens, self.geometry.top_k), np.int64), np.arange(tokens)
         while len(again):
-            ids[again] = self.rng.integers(0, self.geometry.experts, (len(again), ids.shape[1]))
-            again = again[(np.diff(np.sort(ids[again], axis=1), axis=1) == 0).any(axis=1)]
+            ids[again] = drawn = self.rng.integers(0, self.geometry.experts, (len(again), ids.shape[1]))
+            drawn.sort(axis=1)
+            again = again[(drawn[:, 1:] == drawn[:, :-1]).any(axis=1)]
         return ids
 
     def only(self, experts: Ints) -> NDArray[np.float64]:

@@ -4,15 +4,16 @@ Only integer arithmetic and table look-ups are used, which give the same bytes o
 """
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from epgate.gates.core.check import NAN
-from epgate.gates.core.chunks import Ints, chunks, moved, rows_a_chunk
+from epgate.gates.core.chunks import CPU, Ints, chunks, moved, rows_a_chunk
 
 # (token numbers [n], slots [n]), both int64 -> BF16 [n,H] on their device
 Rows = Callable[[Tensor, Tensor], Tensor]
@@ -20,22 +21,24 @@ Rows = Callable[[Tensor, Tensor], Tensor]
 STAMP = 3  # columns that spell out the token's number, so that no two rows are alike
 INFINITY = float("inf")
 _CHOICES = 4096  # entries of a table that a hash picks from
+_MOST_TABULATED = 2**16  # elements
 
 
 def rows_at(source: Rows, tokens: Ints, device: torch.device, slots: Ints | None = None) -> Tensor:
-    both = moved(np.stack([tokens, 0 * tokens if slots is None else slots]), device)
-    return source(both[0], both[1])
+    return source(*moved(np.array([tokens, 0 * tokens if slots is None else slots]), device).unbind())
 
 
 def fill(out: Tensor, source: Rows, tokens: Ints, slots: Ints | None = None) -> Tensor:
     """Write these tokens' rows into `out`, and NaN for a token of -1."""
     for part in chunks(len(tokens), rows_a_chunk(out.shape[1], out.device)):
         some, real = tokens[part], tokens[part] >= 0
-        at = slice(None) if real.all() else moved(np.flatnonzero(real), out.device)
-        if not real.all():
-            out[part] = NAN
+        their_slots = None if slots is None else slots[part][real]
+        if real.all():
+            out[part] = rows_at(source, some, out.device, their_slots)
+            continue
+        out[part] = NAN
         if real.any():
-            out[part][at] = rows_at(source, some[real], out.device, None if slots is None else slots[part][real])
+            out[part][moved(np.flatnonzero(real), out.device)] = rows_at(source, some[real], out.device, their_slots)
     return out
 
 
@@ -45,10 +48,29 @@ def anywhere(values: Tensor) -> Callable[[torch.device], Tensor]:
     return lambda device: copies[device] if device in copies else copies.setdefault(device, values.to(device))
 
 
-def mixed(seed: int, first: Tensor, second: Tensor | int = 0) -> Tensor:
-    """31 well-mixed bits, as int64, for each pair of numbers."""
+def _worked_out(formula: Callable[..., Any], *numbers: Tensor) -> Tensor:
+    """A formula in operators that NumPy and torch share. On the CPU NumPy's calls cost a third of torch's."""
+    if numbers[0].is_cpu:
+        return torch.from_numpy(formula(*(some.numpy() for some in numbers)))
+    found: Tensor = formula(*numbers)
+    return found
+
+
+def _mix(seed: int, first: Any, second: Any = 0) -> Any:
     keys = (first * 1048583 + (second + seed % 2**40 * 8388617)) * 0x2545F4914F6CDD1D
     return ((keys ^ (keys >> 32)) * 0x369DEA0F31A53F85 >> 33) & 0x7FFFFFFF
+
+
+def mixed(seed: int, *numbers: Tensor) -> Tensor:
+    """31 well-mixed bits, as int64, for each number or pair of numbers."""
+    return _worked_out(partial(_mix, seed), *numbers)
+
+
+def _stirred(bits: Any) -> Any:
+    bits ^= bits >> 15
+    bits *= -0x7B935975
+    bits >>= 16
+    return bits
 
 
 @lru_cache(32)
@@ -58,9 +80,8 @@ def _column_keys(width: int, device: torch.device) -> Tensor:
 
 def hashed(seed: int, width: int, tokens: Tensor, slots: Tensor) -> Tensor:
     """int32 [n,width], of which the low 16 bits are well mixed."""
-    bits = (mixed(seed, tokens, slots) | 1).int()[:, None] * _column_keys(width, tokens.device)
-    bits ^= bits >> 15
-    return bits.mul_(-0x7B935975).bitwise_right_shift_(16)
+    keys = _worked_out(lambda *both: _mix(seed, *both)[:, None] | 1, tokens, slots)
+    return _worked_out(_stirred, keys.int() * _column_keys(width, tokens.device))
 
 
 def picked(seed: int, width: int, choices: Tensor) -> Rows:
@@ -78,9 +99,9 @@ def noise(seed: int, width: int) -> Rows:
     """Either sign, over four binades. Tokens differ in scale, from all far below 1 to all far above."""
 
     def source(tokens: Tensor, slots: Tensor) -> Tensor:
-        exponents = ((tokens + seed % 5) % 5 * 512 + (117 << 7)).short()
+        exponents = _worked_out(lambda tokens: (tokens[:, None] + seed % 5) % 5 * 512 + (117 << 7), tokens)
         bits = hashed(seed, width, tokens, slots).short().bitwise_and_(0x81FF - 2**16)
-        return bits.add_(exponents[:, None]).view(torch.bfloat16)
+        return bits.add_(exponents.short()).view(torch.bfloat16)
 
     return source
 
@@ -116,7 +137,9 @@ def table(rows: Tensor) -> Rows:
 
     def source(tokens: Tensor, slots: Tensor) -> Tensor:
         entries = held(tokens.device)
-        return entries[tokens % max(len(entries), 1), slots % entries.shape[1]]
+        period, k, width = entries.shape
+        at = _worked_out(lambda tokens, slots: tokens % max(period, 1) * k + slots % k, tokens, slots)
+        return entries.reshape(period * k, width).index_select(0, at)
 
     return source
 
@@ -128,7 +151,15 @@ def constant(value: float, width: int) -> Rows:
 def renumbered(inner: Rows, numbers: Ints) -> Rows:
     """Token t gets the rows of token `numbers[t]`."""
     lookup = anywhere(torch.from_numpy(numbers))
-    return lambda tokens, slots: inner(lookup(tokens.device)[tokens], slots)
+    return lambda tokens, slots: inner(lookup(tokens.device).index_select(0, tokens), slots)
+
+
+def tabulated(inner: Rows, count: int, width: int) -> Rows:
+    """For rows that go by token alone. A call asks for them several times, so the CPU makes a small world's once."""
+    if count * width > _MOST_TABULATED:
+        return inner
+    whole = cache(lambda: rows_at(inner, np.arange(count), CPU))
+    return lambda tokens, slots: whole().index_select(0, tokens) if tokens.is_cpu else inner(tokens, slots)
 
 
 def either(chosen: Tensor, first: Rows, second: Rows) -> Rows:
@@ -170,12 +201,15 @@ def blanks(inner: Rows) -> Rows:
     return source
 
 
+def _digits(tokens: Any, places: Any) -> Any:
+    return ((tokens[:, None] >> 9 * places) + tokens[:, None] * (places > 0) & 0x1FF) + (126 << 7)
+
+
 def stamped(inner: Rows) -> Rows:
     def source(tokens: Tensor, slots: Tensor) -> Tensor:
         rows = inner(tokens, slots)
         places = torch.arange(min(STAMP, rows.shape[1]), device=rows.device)
-        digits = (tokens[:, None] >> 9 * places) + tokens[:, None] * (places > 0) & 0x1FF
-        rows[:, :STAMP] = (digits + (126 << 7)).short().view(torch.bfloat16)
+        rows.view(torch.int16)[:, :STAMP] = _worked_out(_digits, tokens, places)
         return rows
 
     return source

@@ -45,11 +45,12 @@ def random_batch(spec: InputSpec, routes: Routes | None = None) -> ScriptedBatch
     weights.flat[5::23] *= -1
     weights.flat[11::37] = 0
     x, outputs, grad, row_grads = (rows.noise(4 * spec.seed + n, spec.geometry.hidden) for n in range(4))
+    size = len(weights), spec.geometry.hidden
     return ScriptedBatch(
         routes=routes,
         weights=torch.from_numpy(weights),
-        x=rows.stamped(x),
-        grad=grad,
+        x=rows.tabulated(rows.stamped(x), *size),
+        grad=rows.tabulated(grad, *size),
         outputs=outputs,
         row_grads=row_grads,
         literal=from_a_file(spec),
@@ -77,7 +78,7 @@ def witness_tokens(family: str, geometry: Geometry, seed: int) -> tuple[Tensor, 
     # Crafting is dearer than hashing, so a wide row repeats a narrower pattern, of a length that no tile divides.
     width = min(geometry.hidden, 509)
     terms, weights = witnesses(family, WITNESS_TOKENS, geometry.top_k, width, seed)
-    return terms[:, :, torch.arange(geometry.hidden) % width], weights
+    return terms if width == geometry.hidden else terms[:, :, torch.arange(geometry.hidden) % width], weights
 
 
 def witness_batch(family: str, spec: InputSpec, routes: Routes | None = None) -> ScriptedBatch:
@@ -105,11 +106,11 @@ def sharp_batch(spec: InputSpec, routes: Routes | None = None) -> ScriptedBatch:
         lone = rows.one_slot_a_column(whole.outputs, spec.geometry.top_k)
         weights = torch.where(even[:, None], whole.weights, noisy.weights)
         return replace(whole, weights=weights, outputs=rows.either(even, whole.outputs, lone))
-    crafted = witness_batch("cancelling", spec, noisy.routes)
+    terms, weights = witness_tokens("cancelling", spec.geometry, spec.seed)
     return replace(
         noisy,
-        weights=torch.where(even[:, None], crafted.weights, noisy.weights),
-        outputs=rows.either(even, crafted.outputs, noisy.outputs),
+        weights=torch.where(even[:, None], weights[torch.arange(len(even)) % WITNESS_TOKENS], noisy.weights),
+        outputs=rows.either(even, rows.table(terms), noisy.outputs),
     )
 
 

@@ -4,7 +4,9 @@ import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -45,7 +47,7 @@ class Peers:
         A rank with a problem raises it, and the others raise `PeerRefusal`. The group stays usable.
         """
         mine = [problem is not None, zlib.crc32(terms.encode()), flag, *(counts or [0] * self.world)]
-        table = self.all_gather(torch.tensor(mine, dtype=torch.int64, device="cpu")).numpy()
+        table = self.all_gather(torch.from_numpy(np.array(mine, np.int64))).numpy()
         refused, digests = table[:, 0], table[:, 1]
         if not refused.any() and (digests == mine[1]).all():
             return Agreement(table[:, 3 + self.rank].tolist(), bool(table[:, 2].any()))
@@ -103,10 +105,10 @@ class Peers:
         return arrived
 
     def _exchange(self, send: Iterable[tuple[int, Tensor]] = (), receive: Iterable[tuple[int, Tensor]] = ()) -> None:
-        group = self.group
-        pending = [dist.irecv(part, group=group, tag=_TAG, group_src=rank) for rank, part in receive if part.numel()]
-        pending += [dist.isend(part, group=group, tag=_TAG, group_dst=rank) for rank, part in send if part.numel()]
-        for work in filter(None, pending):
+        group: Any = self.group or dist.group.WORLD
+        pending = [group.recv([part], rank, _TAG) for rank, part in receive if part.numel()]
+        pending += [group.send([part], rank, _TAG) for rank, part in send if part.numel()]
+        for work in pending:
             work.wait()
 
     def _all_texts(self, text: str) -> list[str]:
