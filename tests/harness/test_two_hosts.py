@@ -98,11 +98,11 @@ def passes(project):
     return [result for one in project.receipts() for result in one.results if one.outcome(result) == "passed"]
 
 
-def test_two_ranks_on_each_pass_every_transport_gate(project, nodes):
-    codes, text = finish(project, nodes, [node.launch(2, "--subject", "all-to-all") for node in nodes])
+def test_eight_ranks_on_each_pass_every_transport_gate(project, nodes):
+    codes, text = finish(project, nodes, [node.launch(8, "--subject", "all-to-all") for node in nodes])
     assert codes == (0, 0), text
     (receipt,) = project.receipts()
-    assert (receipt.setting.world, receipt.setting.topology, receipt.setting.nodes) == (4, "multi-node", 2)
+    assert (receipt.setting.world, receipt.setting.topology, receipt.setting.nodes) == (16, "multi-node", 2)
     assert len(passes(project)) == len(receipt.results) > 30
 
 
