@@ -182,7 +182,7 @@ class ExpertPass:
                 # The results of a small pass share their one piece.
                 if self._last is None or not torch.equal(self._last[0], routes):
                     self._last = None
-                    stacks = stacks or [stack.double() for stack in self._experts(some)]
+                    stacks = stacks or self._experts(some)
                     self._last = routes, self._blocks(routes, some, *stacks)
                 yield self._last[1]
 
@@ -214,8 +214,8 @@ class ExpertPass:
             some[owner],
             rows(self._x),
             share,
-            gate_up,
-            down,
+            gate_up.double(),
+            down.double(),
             grad,
             self._formula,
             biases,

@@ -96,7 +96,7 @@ def _check_slots_are_read(steps: Steps) -> None:
     parts = [row[turns[number]] for number, row in layer.rows(turns).items()]
     restore = restorer(parts)
     poison(parts)
-    reached = steps.compute().isnan().any(dim=1).cpu().numpy()[: len(groups.group)]
+    reached = steps.compute().amax(dim=1).isnan().cpu().numpy()[: len(groups.group)]
     restore()
     for row in np.unique(groups.group[(groups.group >= layer.slot_rows.start) & (groups.token >= 0)]).tolist():
         context.check.that(

@@ -1,8 +1,9 @@
 """Runs a whole request, and writes its receipts however it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from rich.console import Console
@@ -87,19 +88,24 @@ def _measure(session: Session, console: Console) -> None:
             measured.finish()
         measured.runner.cluster = session.cluster
 
-    # The default subjects that need one core run two at a time. Named subjects may share a file, a port or a GPU,
-    # and a transport's ranks move in step, so that one busy core would slow them all.
+    def measure_each(settings: Iterable[Measurement], cluster: Cluster) -> None:
+        for measured in settings:
+            measure(measured, cluster)
+
+    # A transport's ranks leave cores idle while they wait for each other, so a second host measures the other default
+    # subjects meanwhile. Named subjects may share a file, a port or a GPU, and go one at a time.
     light = [one for one in waiting if (found := one.plan.subject.declared) and found.kind not in DISTRIBUTED]
     with RunProgress([measured.plan for measured in waiting], console) as progress:
         if len(light) > 2 and request.device == "cpu" and not (request.subjects or request.model or launched.world()):
+            shared = iter(light)
+            lanes = chain((one for one in waiting if one not in light), shared), shared
             with (
                 closing(Cluster(session.signing.child_environment())) as second,
-                map_on_clusters(measure, light, [session.cluster, second]) as finished,
+                map_on_clusters(measure_each, lanes, [session.cluster, second]) as finished,
             ):
                 list(finished)
-            waiting = [measured for measured in waiting if measured not in light]
-        for measured in waiting:
-            measure(measured, session.cluster)
+        else:
+            measure_each(waiting, session.cluster)
     if halted():
         for measured in session.measurements:
             measured.halted = True
