@@ -137,8 +137,9 @@ class Worker:
             self._round_done,
             self.shared_gpu,
         )
-        torch.manual_seed(order.seed + self.rank)
         on_gpu, interruption = self.device.type == "cuda", None
+        # For each sort of device that is not in use, torch.manual_seed formats a stack trace and keeps it.
+        (torch.manual_seed if on_gpu else torch.default_generator.manual_seed)(order.seed + self.rank)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(self.device)
         try:
