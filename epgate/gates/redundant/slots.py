@@ -7,6 +7,7 @@ by one that does, so no case passes without a slot.
 
 import os
 from collections.abc import Iterator
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -42,7 +43,8 @@ def run(context: RankContext) -> None:
         plans.append(probe(RedundantCall(instance, exact_batch(specs[layer], routes), layer=layers[layer])))
         context.tick()
 
-    with patch.dict(os.environ, context.params.get("environment", {})):
+    settings = context.params.get("environment")
+    with patch.dict(os.environ, settings) if settings else nullcontext():
         instance, specs = Instance(context), [spec.reseeded(layer) for layer in range(1 + stale)]
         layers = [LoadedLayer(instance, exact_batch(one).experts) for one in specs]
         for layer in layers:

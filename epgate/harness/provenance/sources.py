@@ -16,6 +16,14 @@ _WILDCARD = re.compile(rb"\$[({]wildcard\s+([^$(){}]+)[)}]")
 _MAKE_DEFINITION = re.compile(rb"^(\w+)\s*:?=", re.MULTILINE)
 
 
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Expressions are nine tenths of a tree, and hold no statement."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield from _statements(child)
+
+
 def imports(source: bytes, package: str) -> set[str]:
     """Every module that an import statement in this source could mean, parents included."""
     try:
@@ -23,7 +31,7 @@ def imports(source: bytes, package: str) -> set[str]:
     except (SyntaxError, ValueError):
         return set()
     names = set()
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
