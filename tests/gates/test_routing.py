@@ -1,7 +1,10 @@
 """Each routing does what its name says, and the data can tell everything apart."""
 
+import hashlib
+
 import numpy as np
 import pytest
+import torch
 
 from epgate.gates.core.case import Case, InputSpec, RoutingSample
 from epgate.gates.core.catalogue import ROUTINGS
@@ -56,6 +59,27 @@ def test_a_trace_is_replayed_in_order_and_a_load_table_is_followed():
 def test_no_two_tokens_are_alike_even_in_narrow_rows():
     tokens = np.arange(70_000)
     assert len(raw(rows.rows_at(rows.stamped(rows.noise(1, 7)), tokens, CPU)).unique(dim=0)) == len(tokens)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_seed_keeps_its_rows_in_numpy_and_in_torch(as_on_a_gpu, monkeypatch):
+    """A case that was saved by its seed must get the same inputs again."""
+    if as_on_a_gpu:
+        monkeypatch.setattr(rows, "_worked_out", lambda formula, *numbers: formula(*numbers))
+    looked_up = rows.renumbered(rows.table(torch.arange(600.0).view(3, 5, 40)), np.arange(70_000)[::-1].copy())
+    sources, tokens = (
+        (rows.stamped(rows.noise(2**33 + 5, 40)), rows.normal(7, 40), looked_up),
+        np.arange(0, 70_000, 137),
+    )
+    made = torch.cat([rows.rows_at(source, tokens, CPU, tokens % 8) for source in sources])
+    assert hashlib.sha256(raw(made).numpy().tobytes()).hexdigest().startswith("63b301183ba5c51c")
+
+
+def test_tabulated_rows_are_the_same_and_may_be_written_to():
+    source, tokens = rows.noise(3, 16), np.array([4, 0, 4, 9])
+    table = rows.tabulated(source, 10, 16)
+    rows.rows_at(table, np.arange(10), CPU).zero_()
+    assert torch.equal(raw(rows.rows_at(table, tokens, CPU)), raw(rows.rows_at(source, tokens, CPU)))
 
 
 def test_the_payload_holds_every_bit_pattern():
