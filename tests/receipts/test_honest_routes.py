@@ -327,4 +327,6 @@ def test_a_comment_does_not_clear_a_failure_that_no_pass_reached(team):
     team.run()
     team.run("--tokens=240", "--shrink=0", expect=1)
     team.write({"large.py": "SCALE = 2  # to be looked into\n"})
-    assert team.refuses(team.verify(), "--tokens 240"), team.said
+    assert team.refuses(team.verify(), "failed at 240 tokens"), team.said
+    (advice,) = (line.split() for line in team.said.splitlines() if line.strip().startswith("epgate run"))
+    assert team.python("-m", *advice, "--shrink=0") == 1, team.said
