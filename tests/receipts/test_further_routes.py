@@ -1,6 +1,8 @@
 """Changes beside the files that a subject opened. The ranks here are plain processes without torch."""
 
 import importlib
+import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -113,6 +115,20 @@ def test_what_cannot_be_bound_is_named(measure, write, tmp_path):
     assert list(map(measured.unbound, reasons)) == [("large",), ("tuned.json",), ("logs", "work"), ("sitecustomize",)]
     assert measured.unbound(LeftOut.UNSEEN)
     assert measured.copied("made.bin", "logs").refusal() is None
+
+
+def test_a_module_that_was_loaded_at_start_up_from_outdated_bytecode_voids_the_run(measure, write, tmp_path):
+    write({"hooks/sitecustomize.py": "import early\n", "hooks/early.py": "SCALE = 1\n"})
+    source = tmp_path / "hooks/early.py"
+    cached = py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    measure("assert early.SCALE == 1", "import early", path=[tmp_path / "hooks"])
+
+    second = source.stat().st_mtime_ns // 10**9 * 10**9
+    source.write_text("SCALE = 2\n")
+    os.utime(cached, ns=(second, second))
+    os.utime(source, ns=(second + 10**8, second + 10**8))
+    with pytest.raises(CodeChanged, match="the cached bytecode of early is out of date"):
+        measure("assert early.SCALE == 1", "import early", path=[tmp_path / "hooks"])
 
 
 MINE = """\

@@ -62,6 +62,8 @@ class _Binding:
         own = self._run.naming.place(Use("module", spec.file, ""))
         if (own_digest := sha256_if_there(spec.file)) is None:
             raise CodeChanged(f"{own.path} was removed while {spec.name} was being measured")
+        for (name,) in self._run.events["outdated"]:
+            raise CodeChanged(f"the cached bytecode of {name} is out of date, so delete its __pycache__")
         uses: dict[str, list[Use]] = defaultdict(list)
         for kind in ("module", "file"):
             for event in self._run.events[kind]:

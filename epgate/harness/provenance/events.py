@@ -17,6 +17,7 @@
 | `lookup FOLDER NAME` | Imported a name; FOLDER is empty at top level |
 | `sought NAME` | Used a library that looked for this module, and did not import it |
 | `failed NAME [own]` | Began to import this module, itself or through a library, and that raised |
+| `outdated NAME` | Used this module, which was loaded before it from bytecode that is not its source's |
 | `version NAME` | Read this library's metadata |
 | `values PATH MODULE JSON` | Had data with these digests in this module, at one time |
 | `started PATH` | Ran this program |
