@@ -5,6 +5,7 @@ import pytest
 
 from epgate.gates.common import boundaries
 from epgate.gates.core.case import CaseBuilder, InputSpec, RoutingSample
+from epgate.gates.core.driver import batch_of
 from epgate.gates.experts import forward
 from epgate.gates.inputs.routing import covering_routes, routes_of
 from epgate.subjects.declaration import Declaration
@@ -32,6 +33,19 @@ def test_every_expert_gets_a_row_however_few_tokens_a_call_takes(most):
     covering = [case for case in forward.cases(builder) if case.params.get("values") == "every weight"]
     ids = [covering_routes(InputSpec(case, 1, 3, builder.declared)).ids for case in covering]
     assert np.unique(np.concatenate(ids)).tolist() == list(range(256))
+
+
+@pytest.mark.parametrize(("most", "world"), [(None, 1), (5, 1), (24, 8)])
+def test_with_many_slots_every_expert_also_gets_a_token_that_weighs_it_alone(most, world):
+    geometry = Geometry(hidden=8, experts=64, top_k=22, intermediate=20, max_tokens=most or 24)
+    declared, weighed = Declaration(kind="layer", limits={"max_tokens": most}), set()
+    for case in forward.cases(CaseBuilder(geometry, world, "cpu", declared, "balanced")):
+        if case.params.get("values") == "every weight alone":
+            batch = batch_of(InputSpec(case, world, 3, declared))
+            assert (batch.weights.count_nonzero(dim=1) == 1).all()
+            assert all(len(set(ids)) == 22 for ids in batch.routes.ids.tolist())
+            weighed |= set(batch.routes.ids[batch.weights.numpy() != 0].tolist())
+    assert weighed == set(range(64))
 
 
 def test_a_trace_keeps_its_routes():

@@ -48,6 +48,25 @@ def test_one_tile_that_is_left_out_is_seen(name, row, geometry, findings):
     assert findings(TileLeftOut, "forward", wide(geometry), only=exact_only)
 
 
+@pytest.mark.parametrize("activation", ["relu2", "swiglu"])
+def test_one_weight_that_is_left_out_is_seen_under_many_slots_and_wide_experts(activation, findings):
+    latent = Geometry(16, 24, 22, 160, 4, Activation(activation))
+
+    def covering(case):
+        return case.label.startswith("every weight")
+
+    assert findings(AnyFormInBF16, "gradients", latent, only=covering) == {}
+    for at in [(0, 0, 0), (7, 5, 33), (23, 15, 159)]:
+
+        class WeightLeftOut(InFP32):
+            def read(self, stacks, at=at):
+                stacks = super().read(stacks)
+                stacks["w_down"][at] = 0
+                return stacks
+
+        assert findings(WeightLeftOut, "forward", latent, only=covering), at
+
+
 def test_one_tile_of_a_weight_gradient_is_seen(geometry, findings):
     def without_a_tile(grad):
         grad = grad.clone()

@@ -82,6 +82,15 @@ def _negated(inner: ExpertWeights, projection: str, halves: int) -> ExpertWeight
     return source
 
 
+def one_slot(batch: ExpertBatch, every: int, first: int = 0) -> ExpertBatch:
+    """In one token of `every` a single slot has a weight, so that no other slot's slack hides its error."""
+    tokens, slots = batch.weights.shape
+    number = torch.arange(tokens)[:, None] - first
+    return replace(
+        batch, weights=batch.weights * ((torch.arange(slots) == number // every % slots) | (number % every > 0))
+    )
+
+
 def tabled(first: Tensor, second: Tensor) -> ExpertWeights:
     """Biases from tables [E,2I] and [E,H]."""
     tables = rows.anywhere(first.bfloat16()), rows.anywhere(second.bfloat16())

@@ -7,7 +7,7 @@ from typing import Any
 from epgate.gates.core.call import Call
 from epgate.gates.core.case import Case, CaseBuilder, InputSpec
 from epgate.gates.core.driver import Driver, Instance, Role, Sizes
-from epgate.gates.experts.batch import ordinary_batch, sensitive_batch
+from epgate.gates.experts.batch import one_slot, ordinary_batch, sensitive_batch
 from epgate.gates.experts.call import ExpertCall
 from epgate.gates.experts.payloads import RANGES, Build, poisoned_experts, poisoned_tokens
 from epgate.gates.experts.sparse import sparse_batch
@@ -42,6 +42,7 @@ VALUES: dict[str, Build] = {
     "sparse": sparse_batch,
     "repeated ids": whole_batch,
     "every weight": lambda spec, routes: covering_batch(spec, covering_routes(spec)),
+    "every weight alone": lambda spec, routes: one_slot(covering_batch(spec, covering_routes(spec, alone=True)), 1),
     "all bits": partial(whole_batch, all_bits=True),
     "NaN tokens": partial(poisoned_tokens, whole_batch),
     "NaN experts": partial(poisoned_experts, whole_batch),

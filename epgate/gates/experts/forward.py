@@ -8,9 +8,10 @@ from epgate.gates.core.driver import run_case
 from epgate.gates.experts.form import is_plain
 from epgate.gates.inputs.routing import covering_tokens
 from epgate.gates.inputs.sizes import fitted, most_rows
-from epgate.subjects.protocols import ceil_div
+from epgate.subjects.protocols import Geometry, ceil_div
 
 MORE_TOKENS = 96  # in the world, so that an expert has more than a few rows
+_EXACT_TERMS = 10  # wired into one column of a token; more may add up past the 8 bits of BF16
 
 run = run_case
 
@@ -32,10 +33,20 @@ def cases(builder: CaseBuilder, draws: int = 2) -> Iterator[Case]:
             yield builder.case(f"T={tokens}", None, {"max_tokens": tokens})
             yield builder.case(f"T={tokens}, in several scale blocks", None, fitted(builder, 384, 256, 4, 2, tokens))
     if builder.routing == "balanced":
-        needed = covering_tokens(geometry)
-        tokens = builder.tokens(max(geometry.max_tokens, ceil_div(needed, world)))
-        for number in range(ceil_div(needed, tokens * world)):
-            case = builder.case(
-                "every weight", RoutingSample("balanced", number), {"max_tokens": tokens}, values="every weight"
-            )
-            yield replace(case, label=f"every weight, part {number + 1}") if number else case
+        yield from _covering_cases(builder, "every weight", alone=False)
+        if _slots_hide_a_weight(geometry):
+            yield from _covering_cases(builder, "every weight alone", alone=True)
+
+
+def _covering_cases(builder: CaseBuilder, values: str, alone: bool) -> Iterator[Case]:
+    needed = covering_tokens(builder.geometry, alone)
+    tokens = builder.tokens(max(builder.geometry.max_tokens, ceil_div(needed, builder.world)))
+    for number in range(ceil_div(needed, tokens * builder.world)):
+        case = builder.case(values, RoutingSample("balanced", number), {"max_tokens": tokens}, values=values)
+        yield replace(case, label=f"{values}, part {number + 1}") if number else case
+
+
+def _slots_hide_a_weight(geometry: Geometry) -> bool:
+    """Whether a token's slots together may be off by as much as one misread weight moves them."""
+    terms = geometry.top_k * ceil_div(geometry.intermediate, geometry.hidden)
+    return terms > _EXACT_TERMS and geometry.top_k > 1 and not geometry.weight_on_input

@@ -218,15 +218,17 @@ def routes_for(spec: InputSpec, counts: Ints) -> Routes:
     return Routes(route(spec.case.draw, replace(spec.geometry, max_tokens=int(counts.sum())), 1, spec.seed).ids, counts)
 
 
-def covering_routes(spec: InputSpec) -> Routes:
-    """The experts take turns, so the fewest tokens give each of them a row."""
-    geometry = spec.geometry
+def covering_routes(spec: InputSpec, alone: bool = False) -> Routes:
+    """The experts take turns, so the fewest tokens give each of them a row. With `alone`, only slot t % K of token t
+    counts as a turn."""
+    geometry, top_k = spec.geometry, spec.geometry.top_k
     order = np.random.default_rng([spec.seed, 4]).permutation(geometry.experts)
-    tokens = min(spec.world * geometry.max_tokens, max(covering_tokens(geometry), spec.world))  # no rank is idle
+    tokens = min(spec.world * geometry.max_tokens, max(covering_tokens(geometry, alone), spec.world))  # no idle rank
     tokens = tokens if spec.declared.limits.unequal_tokens else round_up(tokens, spec.world)
-    first = spec.case.draw.number * tokens * geometry.top_k
-    return dealt(order[(first + np.arange(tokens * geometry.top_k)) % len(order)].reshape(tokens, -1), spec.world)
+    token, slot, before = np.arange(tokens)[:, None], np.arange(top_k), spec.case.draw.number * tokens
+    turns = before + token + (slot - token) % top_k if alone else (before + token) * top_k + slot
+    return dealt(order[turns % len(order)], spec.world)
 
 
-def covering_tokens(geometry: Geometry) -> int:
-    return ceil_div(geometry.experts, geometry.top_k)
+def covering_tokens(geometry: Geometry, alone: bool = False) -> int:
+    return ceil_div(geometry.experts, 1 if alone else geometry.top_k)

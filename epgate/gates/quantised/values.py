@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from epgate.gates.core.case import InputSpec
-from epgate.gates.experts.batch import ExpertBatch, ordinary_batch, sensitive_batch
+from epgate.gates.experts.batch import ExpertBatch, one_slot, ordinary_batch, sensitive_batch
 from epgate.gates.experts.payloads import Build, poisoned_experts, poisoned_tokens
 from epgate.gates.experts.sparse import sparse_batch
 from epgate.gates.experts.steps import Steps
@@ -36,26 +36,17 @@ def exact_batch(spec: InputSpec, routes: Routes, steps: Steps = _USUAL) -> Exper
         return few_terms_batch(spec, routes)
     batch = lossless_batch(spec, routes, steps)
     # With a drift each slot adds to the bound, until at a model's I and K it allows an output of zero.
-    return _one_slot(batch, 2, first=1) if batch.drift and not spec.geometry.weight_on_input else batch
+    return one_slot(batch, 2, first=1) if batch.drift and not spec.geometry.weight_on_input else batch
 
 
 def _covering_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
-    batch = exact_batch(spec, covering_routes(spec))
+    batch = exact_batch(spec, routes)
     return replace(batch, weights=batch.weights.masked_fill(batch.weights == 0, Steps.weights))
-
-
-def _one_slot(batch: ExpertBatch, every: int, first: int = 0) -> ExpertBatch:
-    """In one token of `every` a single slot has a weight, so that no other slot's slack hides its error."""
-    tokens, slots = batch.weights.shape
-    number = torch.arange(tokens)[:, None] - first
-    return replace(
-        batch, weights=batch.weights * ((torch.arange(slots) == number // every % slots) | (number % every > 0))
-    )
 
 
 def few_terms_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
     """Sparse experts. Where x may be quantised it has four bits and anchors, so only the activation loses anything."""
-    batch, hidden = _one_slot(sparse_batch(spec, routes), 2), spec.geometry.hidden
+    batch, hidden = one_slot(sparse_batch(spec, routes), 2), spec.geometry.hidden
     if not quantises_activations(spec.geometry):
         return batch
     sizes = (torch.arange(8.0, 16) * 2.0 ** torch.arange(-6.0, -2)[:, None]).flatten()
@@ -71,14 +62,14 @@ def few_terms_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
 
 def sweeping_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
     """Gate and up values from far inside the activation's bends to far past them."""
-    batch = _one_slot(few_terms_batch(spec, routes), 1)
+    batch = one_slot(few_terms_batch(spec, routes), 1)
     return replace(batch, x=rows.scaled(batch.x, 2.0 ** torch.arange(-4.0, 5)))
 
 
 def _saturating_batch(spec: InputSpec, routes: Routes) -> ExpertBatch:
     """Each token's largest values have one significand, and the tokens go through all of them. Just under a power of
     two a scale can leave them past 448, and a fixed scale leaves the outliers far past it."""
-    batch, tokens = _one_slot(sparse_batch(spec, routes), 1), np.arange(len(routes.ids))
+    batch, tokens = one_slot(sparse_batch(spec, routes), 1), np.arange(len(routes.ids))
     largest = (255 - tokens * 5 % 128) / 128 * 2.0 ** (tokens % 4 * 4 - 2)
     signs = rows.picked(spec.seed, spec.geometry.hidden, torch.tensor([1.0, -1.0, 1.0, 0.5, -0.125, 2.0**-10]))
     return replace(batch, x=rows.scaled(signs, torch.from_numpy(largest)))
@@ -90,11 +81,12 @@ VALUES: dict[str, Build] = {
     "ordinary": ordinary_batch,
     "sparse": few_terms_batch,
     "repeated ids": exact_batch,
-    "every weight": _covering_batch,
+    "every weight": lambda spec, routes: _covering_batch(spec, covering_routes(spec)),
+    "every weight alone": lambda spec, routes: one_slot(_covering_batch(spec, covering_routes(spec, alone=True)), 1),
     "every code": every_code_batch,
     "subnormal scales": partial(every_code_batch, subnormal=True),
     "saturating": _saturating_batch,
-    "all bits": lambda spec, routes: _one_slot(sparse_batch(spec, routes), 1),
+    "all bits": lambda spec, routes: one_slot(sparse_batch(spec, routes), 1),
     "NaN tokens": partial(poisoned_tokens, exact_batch),
     "NaN experts": partial(poisoned_experts, exact_batch),
     # Far outside FP16 at one end. At the other, recipes put floors under their scales.
