@@ -60,11 +60,11 @@ class ModuleTracer:
                 path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
                 if not isinstance(path, str) or (path := absolute(path)) in self._who.read:
                     continue
-                if home(path) == "local" and path.endswith(".py") and bytecode.was_overtaken(path):
-                    self._journal.note("outdated", name)
                 if home(path) == "library":
                     self._files.installed(path, name)
                 elif home(path) == "local" and path.endswith(".py") and os.path.isfile(path):
+                    if bytecode.was_overtaken(path):
+                        self._journal.note("outdated", name)
                     self._imported.add(name)
                     self._module(name, path, Path(path).read_bytes())
                 elif home(path) == "local":
