@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from epgate.gates.core.catalogue import ROUTINGS
+from epgate.gates.core.catalogue import ROUTINGS, modes
 from epgate.harness.admission.judging import decide
 from epgate.harness.admission.policy_file import read_policy
 from epgate.harness.admission.receipt_files import read_receipts
@@ -104,3 +104,12 @@ def test_they_cover_every_routing_in_each_setting_that_the_manual_lists():
             setting = receipt.subject.name, receipt.setting.world, sizes.max_tokens
             passed |= {(*setting, one.gate, one.routing) for one in receipt.results if one.verdict == "passed"}
     assert passed >= {(*mode, routing) for mode in LISTED for routing in ROUTINGS}
+
+
+@pytest.mark.parametrize("subject", ["deepep-v2", "deepep-v2-canonical"])
+def test_deepep_v2_has_passed_every_mode_that_applies_to_it(subject):
+    receipts = [one for one in receipts_in("deepep-v2") if one.subject.name == subject and one.complete]
+    declared = receipts[0].subject
+    applicable = modes(declared.kind, declared.limits, declared.features, "cuda")
+    passed = {(one.gate, one.routing) for receipt in receipts for one in receipt.results if one.verdict == "passed"}
+    assert passed == {(mode.gate.name, mode.routing) for mode in applicable if not mode.barred_by}
