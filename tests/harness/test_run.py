@@ -6,9 +6,11 @@ import os
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from rich.console import Console
 from safetensors.torch import save_file
 
 import epgate
@@ -181,7 +183,19 @@ def test_a_log_shows_progress_and_the_time_left(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     epgate.run("canonical-combine", gates="row-order", routings="skewed", verbose=True)
     lines = re.findall(r"canonical-combine: (\d+) of (\d+) cases; the run has about (\S+) s", capsys.readouterr().out)
-    assert [int(done) for done, _, _ in lines] == list(range(1, int(lines[0][1]) + 1)) and lines[-1][2] == "0.0"
+    assert [int(done) for done, _, _ in lines] == list(range(2, int(lines[0][1]) + 1)) and lines[-1][2] == "0.0"
+
+
+def test_a_long_first_compile_is_not_taken_for_the_pace_of_the_cases(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(progress, "_weight", lambda plan, case: 1)
+    plan = SimpleNamespace(title="mine", case_count=12, modes=[SimpleNamespace(cases=[None] * 12)])
+    with progress.RunProgress([plan], Console(width=100)).of(plan) as advance:
+        for clock.now in (200, 203):
+            advance(None)
+    assert capsys.readouterr().out.startswith("mine: 1 of 12 cases\nmine: 2 of 12 cases; the run has about 30 s left\n")
 
 
 PICKY = """

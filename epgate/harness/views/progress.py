@@ -27,7 +27,8 @@ class RunProgress:
         self._console = console
         self._total = sum(_weight(plan, case) for plan in plans for mode in plan.modes for case in mode.cases)
         self._done = 0.0
-        self._start = self._logged = time.monotonic()
+        self._start: float | None = None  # the end of the first case
+        self._logged = time.monotonic()
         columns = BarColumn(20), TextColumn("{task.description}", markup=False)
         self._bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
 
@@ -48,9 +49,13 @@ class RunProgress:
         def advance(case: Case) -> None:
             nonlocal cases
             cases, now = cases + 1, time.monotonic()
-            self._done += _weight(plan, case)
-            left = (now - self._start) * max(self._total / self._done - 1, 0)
-            line = f"{title}: {cases} of {count(plan.case_count, 'case')}; the run has about {duration(left)} left"
+            line = f"{title}: {cases} of {count(plan.case_count, 'case')}"
+            if self._start is None:  # it includes the ranks' start and compiling, which can take minutes
+                self._start, self._total = now, self._total - _weight(plan, case)
+            else:
+                self._done += _weight(plan, case)
+                left = (now - self._start) * max(self._total / self._done - 1, 0)
+                line += f"; the run has about {duration(left)} left"
             self._bars.update(bar, completed=cases, description=line)
             if self._bars.disable and now - self._logged >= LOG_SECONDS:
                 self._logged = now
