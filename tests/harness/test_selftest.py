@@ -1,11 +1,14 @@
 """selftest can itself fail."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from epgate.gates.core.catalogue import GATES
 from epgate.harness.cli import main
 from epgate.harness.commands import selftest
-from epgate.harness.selftest.runner import SeededResult, idle_gates
+from epgate.harness.errors import UsageError
+from epgate.harness.selftest.runner import SeededResult, SelfTest, idle_gates
 from epgate.harness.selftest.seeded import SeededSubject, seeded_subjects
 
 
@@ -33,3 +36,15 @@ def test_a_catch_counts_only_for_the_gate_of_its_own_kind():
     caught = SeededResult(SeededSubject("m", "Fault", "", "shapes"), "transport", failed={"shapes": ""})
     idle = idle_gates([caught], "cpu")
     assert "shapes (transport)" not in idle and "shapes (redundant)" in idle
+
+
+def test_a_run_that_is_cut_short_still_gives_its_reasons(monkeypatch, capsys):
+    def results():
+        yield SeededResult(SeededSubject("m", "Sound", "", None), "combine", 1, {"rerun": "the bytes differ"})
+        raise UsageError("the next one does not fit")
+
+    monkeypatch.setattr(SelfTest, "run", lambda self, subjects: nullcontext(results()))
+    with pytest.raises(SystemExit) as leaving:
+        main(["selftest"])
+    text = capsys.readouterr().out
+    assert leaving.value.code == 2 and "rerun, the bytes differ" in text and "The gates caught" not in text

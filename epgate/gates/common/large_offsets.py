@@ -21,6 +21,7 @@ from epgate.gates.core.check import NotMeasured
 from epgate.gates.core.context import RankContext, SubjectError
 from epgate.gates.core.driver import Sizes, batch_of, driver_of, run_case
 from epgate.gates.core.host_memory import free_host_memory
+from epgate.gates.core.memory import is_out_of_memory
 from epgate.gates.core.reach import FIRST_WRAP, MOST_SLOTS, WIDEST, senders_kept, widest
 from epgate.gates.inputs.batch import Batch
 from epgate.gates.inputs.routing import covering_routes, routes_for
@@ -164,17 +165,12 @@ def _within_free_memory(context: RankContext) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    cause = error.cause if isinstance(error, SubjectError) else error
-    return isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(cause)
-
-
 def run(context: RankContext) -> None:
     try:
         with _within_free_memory(context):
             run_case(context, _batch(context.spec))
     except Exception as error:
-        if not _out_of_memory(error):
+        if not is_out_of_memory(error.cause if isinstance(error, SubjectError) else error):
             raise
         raise NotMeasured(f"there is too little free memory on {context.device} for {context.case.label}") from None
     dropped = ", less the routes past its capacity" if context.declared.limits.capacity else ""

@@ -13,6 +13,8 @@ _STEP = 256  # elements; keeps the tensor as well aligned as a fresh one
 _WIDEST = 2**18
 _MOST_TRIPLED = 2**27  # elements
 _MOST_CACHED = 2**30  # bytes
+# Outside torch's CUDA allocator these come as plain RuntimeErrors: from its CPU one, the driver and cuBLAS.
+_NO_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class Guarded:
@@ -42,6 +44,11 @@ def dirty_free_memory(device: torch.device, *sizes: int) -> None:
     with suppress(torch.OutOfMemoryError):  # what does not fit now is no block that a result could take
         for length in lengths:
             blocks.append(torch.full((length,), -1, dtype=torch.int16, device=device))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    named = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def release_cached_memory(device: torch.device) -> None:

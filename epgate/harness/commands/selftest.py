@@ -41,13 +41,16 @@ def selftest(
     console, results = Console(highlight=False), []
     if not markdown:
         say(console, _ROW.format("Subject", "Kind", "5e-6 test", "allclose", "Caught by"), "bold")
-    with SelfTest(request, seeds, everything, gates_only).run(subjects) as coming:
-        for result in (result for result in coming if not result.other_device):
-            results.append(result)
-            if not markdown:
-                say(console, _ROW.format(*_cells(result)), "" if result.as_required else COLOURS["failed"])
-    if markdown:
-        _show_markdown(console, results)
+    try:
+        with SelfTest(request, seeds, everything, gates_only).run(subjects) as coming:
+            for result in (result for result in coming if not result.other_device):
+                results.append(result)
+                if not markdown:
+                    say(console, _ROW.format(*_cells(result)), "" if result.as_required else COLOURS["failed"])
+        if markdown:
+            _show_markdown(console, results)
+    finally:  # a run that is cut short keeps its reasons
+        _show_reasons(console, results)
     idle = [] if only else idle_gates(results, request.device)
     _show_summary(console, results, idle, len(subjects) - len(results))
     wrong = [result for result in results if not result.as_required]
@@ -77,15 +80,18 @@ def _show_markdown(console: Console, results: list[SeededResult]) -> None:
         say(console, f"| {' | '.join([name, kind, result.seeded.what, verdict, *criteria])} |")
 
 
-def _show_summary(console: Console, results: list[SeededResult], idle: list[str], elsewhere: int) -> None:
-    from epgate.gates.tolerance import CRITERIA
-
+def _show_reasons(console: Console, results: list[SeededResult]) -> None:
     for result in results:
         if not result.as_required:
             gate = result.seeded.gate
             say(console, f"\n{result.seeded.subject} must {f'fail {gate}' if gate else 'pass'}", COLOURS["failed"])
             for reason in filter(None, [*(f"{k}, {v}" for k, v in result.failed.items()), result.unmeasured]):
                 say(console, quoted(reason, "  "))
+
+
+def _show_summary(console: Console, results: list[SeededResult], idle: list[str], elsewhere: int) -> None:
+    from epgate.gates.tolerance import CRITERIA
+
     faults = [result for result in results if result.seeded.gate]
     sound = [result for result in results if not result.seeded.gate]
     caught, passed = (sum(result.as_required for result in group) for group in (faults, sound))

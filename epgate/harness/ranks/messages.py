@@ -101,6 +101,7 @@ class Interruption(Payload):
     error: str = ""
     stage: str | None = None  # set where the subject raised
     stack: list[str] = []
+    out_of_memory: bool = False  # what the subject raised says so
 
 
 class Reply(RankEvent):

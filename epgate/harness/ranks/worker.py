@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.fx.experimental.symbolic_shapes  # the first backward imports this, which takes a second in each rank
 
 from epgate.gates.core.context import Abandoned, NotMeasured, RankContext, SubjectError
+from epgate.gates.core.memory import is_out_of_memory
 from epgate.harness.errors import UsageError
 from epgate.harness.provenance.spec import load
 from epgate.harness.provenance.tracer import Tracer
@@ -154,8 +155,8 @@ class Worker:
             interruption = m.Interruption(cause="abandoned")
         except NotMeasured as reason:
             interruption = m.Interruption(cause="not_measured", error=str(reason))
-        except Exception:
-            interruption = _gate_crashed(context)
+        except Exception as error:
+            interruption = _gate_crashed(context, error)
         check = context.check
         return m.CaseReport(
             interruption=interruption,
@@ -203,15 +204,24 @@ def _drop_in(module: type, config: dict[str, Any] | None) -> type:
 
 
 def _raised(error: SubjectError) -> m.Interruption:
-    return m.Interruption(cause="raised", stage=error.stage, error=str(error)[:2000], stack=trace_of(error.cause))
+    return m.Interruption(
+        cause="raised",
+        stage=error.stage,
+        error=str(error)[:2000],
+        stack=trace_of(error.cause),
+        out_of_memory=is_out_of_memory(error.cause),
+    )
 
 
-def _gate_crashed(context: RankContext) -> m.Interruption:
+def _gate_crashed(context: RankContext, crash: Exception) -> m.Interruption:
     trace = traceback.format_exc()
     try:
         context.settle("combine")
     except SubjectError as error:  # the subject broke the device, and the gate merely tripped over it
         return _raised(error)
+    if is_out_of_memory(crash):
+        reason = f"too little memory was free on {context.device} for the gate's own work: {crash!r}"
+        return m.Interruption(cause="not_measured", error=reason[:2000])
     return m.Interruption(cause="gate_crashed", error=trace)
 
 

@@ -19,6 +19,8 @@ STILL_COMPILING = (
     "a compiler was still at work when its allowance ran out. Build the subject beforehand, or raise --compile-timeout"
 )
 _IF_ONLY_SLOW = "If it is only slow, or building, delete this run's receipt and measure again with a longer --timeout."
+# It still fails, since a leak or a wild count ends in the same error.
+_IF_CROWDED = "If another program had taken the memory, delete this run's receipt and measure again when it is free."
 _MOST_STACKS = 3
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
@@ -30,6 +32,7 @@ class CaseResult:
     stage: str | None = None
     broke_down: bool = False  # a rank hung, died, or left its peers waiting
     hung: bool = False
+    out_of_memory: bool = False  # the subject ran out of it, and gave no wrong value
     internal: bool = False  # the fault is epgate's
     elements: int = 0
     comparisons: frozenset[str] = frozenset()
@@ -65,7 +68,8 @@ def breakdown(replies: Replies[Any]) -> str | None:
         first = next(iter(raised.values()))
         alike = [rank for rank, error in raised.items() if error.stack == first.stack]
         stranded = f", and left {name_ranks(replies.silent)} waiting" if replies.silent else ""
-        return _with_stack(f"{name_ranks(alike)} raised in {first.stage}{stranded}: {first.error}", first.stack)
+        text = _with_stack(f"{name_ranks(alike)} raised in {first.stage}{stranded}: {first.error}", first.stack)
+        return f"{text}\n{_IF_CROWDED}" if first.out_of_memory else text
     if not replies.overdue or replies.compiling:
         return None
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -128,6 +132,7 @@ def judge(replies: Replies[CaseReport]) -> CaseResult:
         stage,
         broke_down=not replies.complete,
         hung=replies.overdue is not None,
+        out_of_memory=not mismatches and any(interruption.out_of_memory for interruption in interruptions),
         internal="gate_crashed" in errors and not problems,
         elements=elements,
         comparisons=frozenset(name for report in reports.values() for name in report.comparisons),

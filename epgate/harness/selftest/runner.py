@@ -15,7 +15,8 @@ from epgate.harness.run.request import Request
 from epgate.harness.run.signing import scrubbed_environment
 from epgate.harness.selftest.seeded import SeededSubject
 
-AT_A_TIME = 2  # subjects: one often waits, or uses a single core
+# Subjects. One often waits, or uses a single core. But on a GPU, one's `large-offsets` can starve the other.
+AT_A_TIME = {"cpu": 2, "cuda": 1}
 STRIDE = 19  # after the first seed, each takes every so-many-th case
 
 
@@ -49,7 +50,8 @@ class SelfTest:
     @contextmanager
     def run(self, subjects: Sequence[SeededSubject]) -> Iterator[Iterator[SeededResult]]:
         with ExitStack() as stack:
-            clusters = [stack.enter_context(closing(Cluster(scrubbed_environment()))) for _ in subjects[:AT_A_TIME]]
+            first = subjects[: AT_A_TIME[self.request.device]]
+            clusters = [stack.enter_context(closing(Cluster(scrubbed_environment()))) for _ in first]
             yield stack.enter_context(map_on_clusters(self._test, subjects, clusters))
 
     def _test(self, seeded: SeededSubject, cluster: Cluster) -> SeededResult:
@@ -102,7 +104,8 @@ class SelfTest:
                 result = runner.run(mode.module, case, mode.case_seed(seed, case))
                 found.cases += 1
                 reason = f'{mode.routing}, seed {seed}, case "{case.label}": {result.reason}'
-                if result.verdict == "failed":
+                # No seeded subject exhausts memory, so that is neither a catch nor a false alarm.
+                if result.verdict == "failed" and not result.out_of_memory:
                     found.failed[mode.gate.name] = reason
                 elif result.verdict != "passed":
                     found.unmeasured = found.unmeasured or reason
